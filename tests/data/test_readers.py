@@ -253,3 +253,33 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, clean, edits):
         content[start : start + removed] = [byte]
     with suppress(DataError):
         assert len(read(LAYOUT, write(tmp_path_factory.getbasetemp(), bytes(content)))["label"]) <= 3
+
+
+RATED = "note,user,rating\n,1,4\n,2,2.5\n,3,5\n"
+BY_USER = Layout("rating>=3.5", ["user"])
+
+
+@pytest.mark.parametrize("last", ["Total,6,11.5", ',"Grand total:",11.5\n,,\n', "AVERAGE,,3.8", ",,11.5"])
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_a_closing_row_of_totals_is_refused(tmp_path, last, separator, chunk_size):
+    with pytest.raises(DataError, match=r"line 5: .* looks like a row of totals"):
+        read(BY_USER, write(tmp_path, (RATED + last).replace(",", separator)))
+
+
+@pytest.mark.parametrize("rest", [",total,4\n,4,4", ",4,4\n,totally,4", ",4,4\n,,4", ',4,4\n"a\ntotal",4,4'])
+def test_rows_that_only_resemble_totals_are_data(tmp_path, rest, chunk_size):
+    assert len(read(BY_USER, write(tmp_path, RATED + rest))["label"]) == 5
+
+
+def test_without_a_header_a_closing_separator_is_dropped_and_a_title_is_named(tmp_path):
+    rows = "1,10,3.5,964982703,\n2,20,3,964982704,\n"
+    assert read(FORMATS["movielens"], write(tmp_path, rows))["time"] == [964982703, 964982704]
+    with pytest.raises(DataError, match=r"line 1: .* remove 'Ratings' if it is a title"):
+        read(FORMATS["movielens"], write(tmp_path, "Ratings\n" + rows))
+
+
+@pytest.mark.parametrize(("other", "warns"), [("980", True), ("0.125", False), ("1.5", False), ("1200", False)])
+def test_thousands_points_bring_a_warning(tmp_path, caplog, other, warns):
+    path = write(tmp_path, "y;id;price\n" + "1;1;1.224\n" * 5 + f"0;2;{other}\n")
+    read(Layout("y", ["id"], ["price"]), path)
+    assert ("'1.224' is read as a fraction" in caplog.text) == warns

@@ -1,5 +1,6 @@
 """CSV, TSV and their relatives. Arrow parses the chunks; this file cuts them and explains what is wrong."""
 
+import logging
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -11,17 +12,21 @@ from pyarrow import csv
 
 from gpuemb.data.errors import DataError
 from gpuemb.data.layout import Layout
+from gpuemb.data.readers import totals
 from gpuemb.data.readers.base import Chunk, Columns, find_columns
-from gpuemb.data.readers.dialect import detect_dialect
+from gpuemb.data.readers.dialect import detect_dialect, split_cells
 from gpuemb.data.readers.text import LONGEST_RECORD, TextFile
 
 _UNIT_SEPARATOR = "\x1f"  # stands in for `::`, since Arrow splits on one character
+_FEWEST_SIGNS = 5
+_log = logging.getLogger(__name__)
 
 
 class DelimitedReader:
     def __init__(self, path: Path, layout: Layout, head: str) -> None:
         self.path = path
         self.list_columns: set[str] = set()
+        self._features, self._dense = layout.features, layout.dense
         self._dialect = detect_dialect(path, layout, head)
         self.wanted = layout.columns_to_read(self._dialect.names)
         self._positions = find_columns(path, self.wanted, self._dialect.names)
@@ -35,6 +40,30 @@ class DelimitedReader:
         self._well_quoted = re.compile(rf'(?:[^"]++|{closed}|(?<={inside_cell})")*+')
 
     def chunks(self) -> Iterator[Chunk]:
+        last = None
+        for first_line, text, chunk in self._chunks():
+            yield chunk
+            if end := len(text.rstrip(f'{self._dialect.separator}" \t\n')):
+                last = first_line, text, end
+        if last:
+            self._refuse_totals(*last)
+
+    def _refuse_totals(self, first_line: int, text: str, end: int) -> None:
+        """Judges the last row that is not blank, whose last filled cell ends at `end`."""
+        record = text[text.rfind("\n", 0, end) + 1 : text.index("\n", end)]
+        cells = [cell.strip() for cell in split_cells(record, self._dialect.separator)]
+        if len(cells) != len(self._dialect.names) or record.count('"') % 2:  # the end of a cell of several lines
+            return
+        row = {name: cells[index] for name, index in self._positions.items()}
+        has_ids = any(row[name] for name in self._features)
+        if totals.has_caption(cells) or (not has_ids and totals.holds_a_sum(row, (c for *_, c in self._chunks()))):
+            line = first_line + text.count("\n", 0, end)
+            raise DataError(
+                f"{self.path}, line {line}: {record[:80]!r} looks like a row of totals: remove it, "
+                "or if it is data, move it up a line"
+            )
+
+    def _chunks(self) -> Iterator[tuple[int, str, Chunk]]:
         with TextFile(self.path) as file:
             for _ in range(self._dialect.lines_above_data):
                 file.read_lines()
@@ -42,7 +71,7 @@ class DelimitedReader:
                 if self._has_quoting and '"' in text:
                     text = self._finish_quoted_cell(text, first_line, file)
                 parse = partial(self._parse, text, first_line)
-                yield Chunk(parse, partial(self._locate, text, first_line), file.take_progress())
+                yield first_line, text, Chunk(parse, partial(self._locate, text, first_line), file.take_progress())
 
     def _finish_quoted_cell(self, text: str, first_line: int, file: TextFile) -> str:
         """Reads on while `text` ends inside quotes. Arrow would take all after a stray quote for one cell."""
@@ -86,7 +115,20 @@ class DelimitedReader:
             self._row_lines(text, first_line)
             raise DataError(f"{self.path}, after line {first_line}: {error}") from None
         columns = {name: table[names[index]].combine_chunks() for name, index in self._positions.items()}
+        if first_line == self._dialect.lines_above_data + 1:
+            self._warn_of_thousands_points(columns)
         return {name: _trim(cells) for name, cells in columns.items()} if " " in text else columns
+
+    def _warn_of_thousands_points(self, columns: Columns) -> None:
+        """Fractions seldom all have three digits, none below 1, in a column whose other numbers are whole and small."""
+        for name in self._dense:
+            cells = columns[name].drop_null()
+            pointed = cells.filter(pc.match_substring_regex(cells, r"^-?[1-9]\d{0,2}\.\d{3}$"))
+            if len(pointed) < _FEWEST_SIGNS:
+                continue
+            if 0 < len(cells) - len(pointed) == pc.match_substring_regex(cells, r"^-?\d{1,3}$").true_count:
+                advice = "%s: in column %r, %r is read as a fraction; if the point separates thousands, remove it"
+                _log.warning(advice, self.path, name, pointed[0].as_py())
 
     def _locate(self, text: str, first_line: int, row: int) -> str:
         return f"{self.path}, line {self._row_lines(text, first_line)[row]}"
@@ -103,8 +145,10 @@ class DelimitedReader:
             if record and cells == expected:
                 starts.append(line)
             elif not _is_blank(record, separator):
+                advice = "" if cells > 1 else f": remove {record[:40]!r} if it is a title or a note"
                 raise DataError(
-                    f"{self.path}, line {line}: expected {expected} cells separated by {separator!r}, found {cells}"
+                    f"{self.path}, line {line}: expected {expected} cells separated by {separator!r}, "
+                    f"found {cells}{advice}"
                 )
             line += 1 + record.count("\r")
         return starts

@@ -26,7 +26,7 @@ def detect_dialect(path: Path, layout: Layout, head: str) -> Dialect:
     wanted = {loose(name) for name in layout.used_columns}
     lines = head.split("\n")[:_LINES_SEARCHED]
     readings = [
-        Dialect(separator, _split(line, separator), number)
+        Dialect(separator, split_cells(line, separator), number)
         for number, line in enumerate(lines, 1)
         for separator in _SEPARATORS
         if line.strip()
@@ -47,7 +47,10 @@ def detect_dialect(path: Path, layout: Layout, head: str) -> Dialect:
             widths = [len(reading.names) for reading in readings if reading.separator == separator]
             return widths.count(len(columns)), sum(widths)
 
-        return Dialect(max(_SEPARATORS, key=fit), columns, 0)
+        separator = max(_SEPARATORS, key=fit)
+        rows = [reading.names for reading in readings if reading.separator == separator]
+        ends_in_separator = all(row[len(columns) :] == [""] for row in rows)
+        return Dialect(separator, columns + [""] * ends_in_separator, 0)
     if not matches(header):
         first_line = lines[readings[0].lines_above_data - 1]
         raise DataError(
@@ -57,7 +60,7 @@ def detect_dialect(path: Path, layout: Layout, head: str) -> Dialect:
     return header
 
 
-def _split(line: str, separator: str) -> list[str]:
+def split_cells(line: str, separator: str) -> list[str]:
     if len(separator) > 1 or len(line) > csv.field_size_limit():
         return line.split(separator)
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
