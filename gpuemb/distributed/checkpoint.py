@@ -1,4 +1,4 @@
-"""Loading what torch.distributed.checkpoint saved. Its stock planner needs every size and key known beforehand."""
+"""Joins the ranks' state_dicts: those that torch.distributed.checkpoint saved, or those of a running job."""
 
 import json
 import re
@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, Metadata, ReadItem, TensorStorageMetadata
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 
+from gpuemb.distributed.ranks import RankWorker
 from gpuemb.distributed.routing import owner_of
+from gpuemb.nn.module import TableModule
 from gpuemb.nn.state import OPTIONAL_PARTS, PROGRESS
 from gpuemb.store.loading import common_progress
 from gpuemb.store.manifest import Manifest, Progress
@@ -23,10 +26,60 @@ _OWN_NAME = re.compile(
 _PROGRESS_START = b'{"seeds"'
 
 
+def full_state_dict(model: torch.nn.Module) -> dict[str, Any]:
+    """All ranks call it. Rank 0 gets the `state_dict()` that one process would have; the others get their own part."""
+    tensors = model.state_dict()
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, TableModule) and isinstance(worker := module.remote, RankWorker):
+            path = f"{name}." if name else ""
+            prefix = f"{path}shard_{worker.rank}_of_{worker.owners}."
+            own = {key.removeprefix(prefix): part for key, part in tensors.items() if key.startswith(prefix)}
+            if PROGRESS not in own:
+                raise ValueError(f"the model's state_dict() has no {prefix}{PROGRESS}: pass it without its wrappers")
+            if shares := _gather(worker, own):
+                for key, joined in _join(shares):
+                    del tensors[prefix + key]
+                    tensors[path + key] = joined
+    return tensors
+
+
+def _gather(worker: RankWorker, own: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    """Every rank's tensors on rank 0, and nothing on the others."""
+    group = worker.process_group
+    wire = worker.module.device if "nccl" in dist.get_backend(group) else "cpu"
+    own = {name: part.as_subclass(torch.Tensor) for name, part in own.items()}
+    shapes = worker.everyone(lambda: {name: list(part.shape) for name, part in own.items()})
+    if worker.rank:
+        for part in filter(torch.numel, own.values()):
+            dist.send(part.to(wire), group=group, group_dst=0)
+        return []
+
+    def receive(rank: int, name: str) -> torch.Tensor:
+        part = torch.empty(shapes[rank][name], dtype=own[name].dtype, device=wire)
+        if part.numel():
+            dist.recv(part, group=group, group_src=rank)
+        return part.cpu()
+
+    return [own, *({name: receive(rank, name) for name in own} for rank in range(1, worker.owners))]
+
+
+def _join(shares: list[dict[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """One module's tensors, with times on one clock. Empties `shares` as it goes, to save memory."""
+    each = [Progress.model_validate_json(bytes(share.pop(PROGRESS).tolist())) for share in shares]
+    progress, shifts = common_progress([Manifest.model_construct(progress={"": one}) for one in each], "")
+    yield PROGRESS, torch.tensor(list(json.dumps(progress).encode()), dtype=torch.uint8, device="cpu")
+    for name in list(shares[0]):
+        parts = [share.pop(name) for share in shares]
+        if name.endswith(("touched", "waiting_seen")):
+            parts = [part + shift for part, shift in zip(parts, shifts, strict=True)]
+        yield name, parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
 class LoadPlanner(DefaultLoadPlanner):
     """``dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=path, planner=LoadPlanner())``
 
     Loads tables of any size, saved by any number of ranks, and the state of optimizers that have not stepped yet.
+    The stock planner needs every size and key known beforehand.
     """
 
     def set_up_planner(self, state_dict: Any, metadata: Metadata | None = None, is_coordinator: bool = False) -> None:
@@ -115,19 +168,11 @@ class _ModuleLoad:
         return len(self._parts) == len(self.sources)
 
     def merged(self) -> Iterator[tuple[str, torch.Tensor | None]]:
-        each = [Progress.model_validate_json(bytes(self._parts[share + PROGRESS].tolist())) for share in self._shares]
-        progress, shifts = common_progress([Manifest.model_construct(progress={"": one}) for one in each], "")
-        for name, template in self._templates.items():
-            if name == PROGRESS:
-                merged = template.new_tensor(list(json.dumps(progress).encode()))
-            elif self._shares[0] + name not in self.sources:  # saved with no ttl, or with no admission rule
-                merged = None if name.endswith("touched") else template[:0]
-            else:
-                parts = [self._parts.pop(share + name) for share in self._shares]
-                if name.endswith(("touched", "waiting_seen")):
-                    parts = [part + shift for part, shift in zip(parts, shifts, strict=True)]
-                merged = parts[0] if len(parts) == 1 else torch.cat(parts)
-            yield self._prefix + name, merged
+        names = [name for name in self._templates if self._shares[0] + name in self.sources]
+        for name, joined in _join([{name: self._parts.pop(share + name) for name in names} for share in self._shares]):
+            yield self._prefix + name, joined.as_subclass(type(self._templates[name]))
+        for name in self._templates.keys() - names:  # saved with no ttl, or with no admission rule
+            yield self._prefix + name, None if name.endswith("touched") else self._templates[name][:0]
 
 
 def _is_progress(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Several optimizers as one."""
 
+import sys
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,12 @@ from typing import Any
 import torch
 
 from gpuemb.optim.base import hooked_on_demand, run_closure
+
+_NOT_BY_NAME = (
+    "get_state_dict, set_state_dict and their optimizer forms cannot describe a Combined. Give the objects themselves "
+    'to torch.distributed.checkpoint: state = {"model": model, "optimizer": optimizer}; dcp.save(state, ...); '
+    "dcp.load(state, ..., planner=gpuemb.distributed.checkpoint.LoadPlanner())"
+)
 
 
 class Combined(torch.optim.Optimizer):
@@ -34,6 +41,10 @@ class Combined(torch.optim.Optimizer):
 
     @property
     def state(self) -> ChainMap[torch.Tensor, Any]:  # type: ignore[override]
+        # Those helpers read this first, and have no hook. They would then give each group its parameters' last
+        # group's settings, which is wrong where a proxy is in two.
+        if sys._getframe(1).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
+            raise TypeError(_NOT_BY_NAME)
         return ChainMap(*(optimizer.state for optimizer in self.optimizers if optimizer.state))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

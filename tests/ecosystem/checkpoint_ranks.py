@@ -4,11 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import gpuemb
-from gpuemb.distributed.checkpoint import LoadPlanner
+from gpuemb.distributed.checkpoint import LoadPlanner, full_state_dict
 from tests.distributed.support import Everything, assert_same_model, tables_of, train_alike
 
 
@@ -20,6 +21,7 @@ def main(directory):
         dcp.save({"model": saver}, checkpoint_id=directory / name)
         if name == "three" or not dist.get_rank():
             gpuemb.save(directory / f"{name}-snapshot", saver)
+        gathers_what_a_snapshot_holds(saver, directory / f"{name}-snapshot")
     dist.barrier()
     for name, ranks in [("three", 3), ("three", 2), ("three", 1), ("plain", 2)]:
         if dist.get_rank() < ranks:
@@ -27,6 +29,17 @@ def main(directory):
     dist.barrier()
     print("loaded")
     dist.destroy_process_group()
+
+
+def gathers_what_a_snapshot_holds(saver, snapshot):
+    whole = full_state_dict(saver)
+    if not dist.get_rank():
+        torch.save(whole, f"{snapshot}.pt")
+        model, expected = Everything(1), Everything(2)
+        model.load_state_dict(torch.load(f"{snapshot}.pt"))
+        gpuemb.load(snapshot, expected)
+        train_alike([model, expected], range(5, 8))
+        assert_same_model(model, expected)
 
 
 def loads_as_a_snapshot_does(path, group):

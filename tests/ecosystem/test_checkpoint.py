@@ -3,7 +3,13 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 
 import gpuemb
 from gpuemb.distributed.checkpoint import LoadPlanner
@@ -72,3 +78,12 @@ def test_torchs_state_dict_helpers(tmp_path):
     dcp.load(state, checkpoint_id=tmp_path, planner=LoadPlanner())
     set_model_state_dict(loaded, state)
     assert_same_state(loaded, saved["model"])
+
+
+def test_torchs_optimizer_helpers_are_refused_before_they_take_a_step():
+    model, optimizer = trainee(0).values()
+    saved = {"model_state_dict": model.state_dict(), "optim_state_dict": optimizer.state_dict()}
+    for helper, states in [(get_state_dict, {}), (get_optimizer_state_dict, {}), (set_state_dict, saved)]:
+        with pytest.raises(TypeError, match="Give the objects themselves"):
+            helper(model, optimizer, **states)
+    assert not optimizer.state

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import gpuemb
+from tests.distributed.support import torchrun
 from tests.engine.support import assert_close, assert_same_state
 
 lightning = pytest.importorskip("lightning")
@@ -73,3 +74,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     fit(resumed, tmp_path / "broken", 3, jagged=True, resume=checkpoint)
     assert len(resumed.tables.tables["a"]) > 20
     assert_same_state(resumed, unbroken)
+
+
+def test_checkpoints_of_a_model_that_is_sharded_under_ddp(tmp_path):
+    assert torchrun(2, "tests.ecosystem.lightning_ranks", tmp_path).count("resumed") == 2
