@@ -5,7 +5,7 @@ EXTRAS := $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),[cuda],
 KERNELS := $(wildcard cuda/*.h cuda/cpu/* cuda/gpu/*)
 CXX_SOURCES := $(KERNELS) $(wildcard tests/*/*.h tests/*/*.cpp)
 
-.PHONY: install demo flink test test-flink lint format bench gpu-check clean
+.PHONY: install demo flink test test-flink test-docker lint format bench gpu-check clean
 
 install: .venv/.built
 
@@ -42,6 +42,23 @@ flink: .venv-flink/.installed
 
 test-flink: install .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet -rs -m flink tests/joiner tests/online tests/ecosystem/test_compose_locally.py
+
+# conda-forge's prometheus lacks promtool, so that is unpacked from Debian's, which needs no root.
+TOOLS := $(CURDIR)/build/tools
+CONDA ?= micromamba
+
+$(TOOLS)/conda/bin/docker-compose:
+	$(CONDA) create --yes --quiet --prefix $(TOOLS)/conda --channel conda-forge docker-compose
+
+$(TOOLS)/usr/bin/promtool:
+	mkdir -p $(TOOLS)
+	cd $(TOOLS) && apt-get download $$(apt-cache pkgnames promtool | grep -x promtool || echo prometheus)
+	cd $(TOOLS) && dpkg-deb --extract prom*.deb . && rm prom*.deb
+
+unless_on_path = $(if $(shell command -v $(notdir $1)),,$(TOOLS)/$1)
+
+test-docker: install .venv/.dev $(call unless_on_path,conda/bin/docker-compose) $(call unless_on_path,usr/bin/promtool)
+	PATH="$$PATH:$(TOOLS)/conda/bin:$(TOOLS)/usr/bin" $(BIN)/pytest --quiet -rs tests/ecosystem/test_docker_files.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
