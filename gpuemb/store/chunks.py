@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -67,10 +67,15 @@ class ChunkWriter:
 
     def add_pieces(self, pieces: Iterable[Piece], *, revises: bool) -> int:
         """Returns their bytes. Pieces of a later call never share a chunk with these, so they apply later."""
-        size = sum(
-            self._add({f"{number}/{name}": part for name, part in fields.items()}, ("tables", revises))
-            for number, fields in pieces
-        )
+        try:
+            size = sum(
+                self._add({f"{number}/{name}": part for name, part in fields.items()}, ("tables", revises))
+                for number, fields in pieces
+            )
+        finally:
+            # A scan takes its table's lock as it ends, so the garbage collector must not end it, on some other thread.
+            if isinstance(pieces, Generator):
+                pieces.close()
         self._flush()
         return size
 

@@ -6,6 +6,7 @@ import shutil
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,16 +113,18 @@ _held_locks: set[int] = set()
 def _unlock(descriptor: int) -> None:
     if descriptor in _held_locks:
         _held_locks.remove(descriptor)
+        with suppress(OSError):  # closing alone would leave it to a child that is just starting
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 
-def _unlock_all() -> None:
-    for descriptor in list(_held_locks):
-        _unlock(descriptor)
+def _leave_locks_to_parent() -> None:
+    while _held_locks:
+        os.close(_held_locks.pop())
 
 
 # A forked child, such as a DataLoader worker, would otherwise hold the lock on after the writer has gone.
-os.register_at_fork(after_in_child=_unlock_all)
+os.register_at_fork(after_in_child=_leave_locks_to_parent)
 
 
 def _write_file(path: Path, views: Sequence[memoryview]) -> None:

@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
@@ -76,12 +77,13 @@ class _Draft:
         """Not after a load, a change of optimizer, or more deletions than the log holds."""
         return self._cursors is not None and self._shape == self._tables_shape()
 
-    def _write(self, pieces: Iterator[Piece], *, revises: bool) -> int:
+    def _write(self, pieces: Generator[Piece, None, None], *, revises: bool) -> int:
         def until_abandoned() -> Iterator[Piece]:
-            for piece in pieces:
-                if self.abandoned.is_set():
-                    raise _AbandonedError
-                yield piece
+            with closing(pieces):
+                for piece in pieces:
+                    if self.abandoned.is_set():
+                        raise _AbandonedError
+                    yield piece
 
         return self.writer.add_pieces(until_abandoned(), revises=revises)
 

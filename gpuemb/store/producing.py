@@ -1,7 +1,7 @@
 """Makes bases, deltas and snapshots from a model, into any sink."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +46,7 @@ def table_pieces(
     *,
     with_state: bool,
     dtype: torch.dtype | None = None,
-) -> Iterator[Piece]:
+) -> Generator[Piece, None, None]:
     for number, ((module, _, _), table) in enumerate(contents.tables.items()):
         if deleted and len(deleted[number]):
             yield from ((number, {"deleted": ids}) for ids in deleted[number].split(changes.CHUNK_BYTES // 8))
@@ -121,6 +121,7 @@ class Producer:
         with ChunkWriter(sink, self._shard, in_order=self._in_order) as writer:
             tree = _write_tree(writer, "dense", contents.dense_state()) if dense or not since else None
             cursors = since.cursors if since else None
+            pieces: Iterator[Piece]
             if self._ids_only:
                 pieces = _stale_ids(contents, cursors, deleted or ())
             else:

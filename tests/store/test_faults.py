@@ -199,6 +199,30 @@ def test_two_writers_are_refused_until_the_first_is_closed_or_dropped(tmp_path):
     gpuemb.save(tmp_path, new_model())
 
 
+def test_a_child_that_is_just_starting_does_not_hold_a_closed_writers_lock(tmp_path):
+    """A child has all its parent's descriptors until it runs its program or its fork handlers."""
+    with gpuemb.Snapshotter(tmp_path, new_model()):
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[*files._held_locks])
+    with child:
+        gpuemb.save(tmp_path, new_model())
+    assert survey(tmp_path)["version"]
+
+
+@pytest.mark.parametrize("kind", ["save", "live", "base"])
+def test_a_failed_write_ends_its_scan_at_once(tmp_path, monkeypatch, small_chunks, kind):
+    """Or the garbage collector would, on any thread, waiting for a lock that the next save holds."""
+
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    writer = Writer(kind, tmp_path)
+    writer.model[0].table.write(torch.arange(5000), torch.ones(5000, 2))
+    monkeypatch.setattr(files.LocalFiles, "write", full)
+    with pytest.raises(OSError, match="No space") as failure:
+        writer.write()
+    assert writer.model[0].group.tiers.open_scans == 0, failure.value
+
+
 WRITER = """
 import itertools, os, sys, torch, gpuemb
 model = gpuemb.Embedding(64)
