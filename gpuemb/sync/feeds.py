@@ -4,6 +4,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +22,7 @@ from gpuemb.store.directory import Directory, Entry, route
 from gpuemb.store.files import Location
 from gpuemb.store.manifest import SnapshotError, Version
 from gpuemb.sync.protocol import SERVING_RUN, Held, dense_digest, holding, shards_for
-from gpuemb.sync.rounds import Shared
+from gpuemb.sync.rounds import Shared, SharedWhileUsed
 
 _DESCRIBE_SECONDS = 2.0
 
@@ -65,6 +66,8 @@ class TierFeed:
         self._tier, self._dtype = Tier(addresses, credentials, _DESCRIBE_SECONDS), dtype
         self.streams = len(self._tier)
         self._latest: dict[int, Shared[Update]] = {}
+        # A base each for many new targets would take all of a shard's threads, and stall training.
+        self._bases = [SharedWhileUsed(partial(self._since, None, shard)) for shard in range(self.streams)]
         self._dense = Shared[Update | None](None, lambda _: self._download(0, "GetDense", plain()))
         self._described = Shared[object](None, lambda _: self._tier.describe())
 
@@ -85,8 +88,9 @@ class TierFeed:
             if latest.manifest.continues(version) or (latest.manifest.since is None and not is_same_history):
                 yield latest
                 return
-        # It is new or has fallen behind. One version catches it up, and nobody else waits for that.
-        own = self._since(version, stream)
+            version = version if is_same_history else None
+        # It is new or has fallen behind. One version catches it up, and no target that keeps up waits for that.
+        own = self._since(version, stream) if version else self._bases[stream].as_of(due)
         self._latest.setdefault(stream, Shared(own, lambda last: self._since(last.manifest.version, stream)))
         yield own
 
@@ -95,6 +99,7 @@ class TierFeed:
 
     def report_damage(self, update: Update) -> None:
         self._latest.pop(update.manifest.version.shard, None)
+        self._bases[update.manifest.version.shard].forget()
 
     def close(self) -> None:
         self._tier.close()

@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -23,3 +24,22 @@ class Shared(Generic[T]):
                 began = time.monotonic()
                 self._value, self._fetched = self._fetch(self._value), began
             return self._value
+
+
+class SharedWhileUsed(Generic[T]):
+    """Like `Shared`, for a value too large to keep once no caller has it."""
+
+    def __init__(self, fetch: Callable[[], T]) -> None:
+        self._fetch = fetch
+        self._value: Callable[[], T | None] = lambda: None
+        self._fetched, self._lock = -math.inf, threading.Lock()
+
+    def as_of(self, due: float) -> T:
+        with self._lock:
+            if self._fetched < due or (value := self._value()) is None:
+                began, value = time.monotonic(), self._fetch()
+                self._value, self._fetched = weakref.ref(value), began
+            return value
+
+    def forget(self) -> None:
+        self._value = lambda: None

@@ -1,13 +1,17 @@
 import threading
 import time
+import weakref
 from contextlib import ExitStack, closing
 
+import pytest
 import torch
 
 import gpuemb
 from gpuemb.models import ModelSpec
 from gpuemb.serving.building import Recipe
+from gpuemb.store.manifest import Version
 from gpuemb.sync.feeds import DirectoryFeed, TierFeed
+from gpuemb.sync.protocol import Held
 from gpuemb.training.saved import model_extras
 from tests.ps.support import Relay, addresses
 from tests.rpc.support import wait_until
@@ -107,6 +111,22 @@ def test_a_shard_makes_one_delta_a_round_for_all_servers(start_shards):
         updates = [update for server in servers for update in feed.rows(0, server.source.held(), due)]
         assert len(updates) == 3
         assert updates[0] is updates[1] is updates[2]
+
+
+@pytest.mark.parametrize("held", [Held(), Held(versions={0: Version("earlier", 0, 1, 1)})])
+def test_a_shard_makes_one_base_for_all_servers_that_need_one_and_it_is_not_kept(start_shards, held):
+    (shard,), model = start_shards(1), click_model()
+    with attached(model, [shard]), closing(TierFeed([shard.address])) as feed:
+        list(feed.rows(0, Held(), 0))
+        list(feed.rows(0, Held(), time.monotonic()))
+        due = time.monotonic()
+        bases = [update for _ in range(3) for update in feed.rows(0, held, due)]
+        assert [base.manifest.kind for base in bases] == ["base"] * 3
+        assert bases[0] is bases[1] is bases[2]
+        assert next(feed.rows(0, held, time.monotonic())) is not bases[0]
+        kept = weakref.ref(bases[0])
+        del bases
+        assert kept() is None
 
 
 def test_servers_go_back_with_a_shard_that_lost_its_updates(start_shards):
