@@ -1,7 +1,6 @@
 """A shard's place in the change stream: it gives versions to followers, and may take them from a Publisher."""
 
 import threading
-from functools import cached_property
 
 import torch
 
@@ -19,12 +18,15 @@ class Versions:
     def __init__(self, model: ShardModel, shard: int, shards: int, *, ids_only: bool = False) -> None:
         self._model, self._shard, self._shards, self._ids_only = model, shard, shards, ids_only
         self._positions: list[Position] = []
+        self._replica: Replica | None = None
         self._lock = threading.Lock()
 
-    @cached_property
+    @property
     def replica(self) -> Replica:
         """After a restart it knows no version, so each publisher sends a base."""
-        return Replica(self._model, shard_of=owner_of)
+        with self._lock:  # several ranks may send their first versions at once
+            self._replica = self._replica or Replica(self._model, shard_of=owner_of)
+            return self._replica
 
     def produce(self, sink: Sink, held: Version | None, *, dense: bool, dtype: torch.dtype | None) -> Manifest:
         """What takes a follower on from the version that it holds: a delta if possible, else a base."""

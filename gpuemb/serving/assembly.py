@@ -22,12 +22,16 @@ class Assembly:
     ) -> None:
         self._recipe, self._replica, self._follower_type = recipe, replica, follower_type
         self.follower: Follower | None = None
+        self.served: Follower | None = None  # an earlier one, while `follower` is not whole yet
         self.dense = ""  # the digest of the weights
-        self._is_served = False
         self._problems: dict[object, str] = {}
         self._applying, self._reporting = threading.Lock(), threading.Lock()
         self._waits_for = waits_for
         self.note(None, "")
+
+    @property
+    def _is_served(self) -> bool:
+        return self.served is self.follower
 
     def versions(self) -> dict[int, Version]:
         return {shard: one.version for shard, one in self.follower.manifests.items()} if self.follower else {}
@@ -65,7 +69,7 @@ class Assembly:
                 if self.follower and not self._is_served and not self._lacking():
                     self._replica.report(self.follower.manifests[0])
                     self.follower.serve()
-                    self._is_served = True
+                    self.served = self.follower
             except GapError:  # the sender mends it at once
                 raise
             except Exception as error:
@@ -80,7 +84,8 @@ class Assembly:
             if follower and self._is_served and follower.scores:
                 return follower
             follower = self._follower_type(self._recipe, manifest, self._replica, shard_of=owner_of)
-            self.follower, self.dense, self._is_served = follower, "", False
+            self.follower, self.dense = follower, ""
+            self._replica.awaits_model |= follower.scores
         return follower
 
     def _lacking(self) -> str:

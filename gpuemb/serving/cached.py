@@ -70,7 +70,7 @@ class CachedSource:
 
     def _tidy(self, assembly: Assembly) -> None:
         while not self._stop.wait(_TIDY_SECONDS):
-            if isinstance(follower := assembly.follower, _CacheFollower):
+            if isinstance(follower := assembly.served, _CacheFollower):
                 for cache in follower.caches.values():
                     try:
                         cache.tidy()

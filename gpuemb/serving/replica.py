@@ -30,6 +30,7 @@ class Replica:
         self.options = options
         self.endpoints: dict[str, Endpoint] = {}
         self.tables: dict[str, Table] = {}
+        self.awaits_model = False  # any endpoints are only the tables of a model that is on its way
         self.status = Status()
         self.pacer = Pacer()
         self.cache_counts: Counter[str] = Counter()  # of a server that keeps only hot rows
@@ -44,6 +45,7 @@ class Replica:
                 raise ValueError("--log-features needs a model that scores, but this is only tables; give --model")
             self.request_log = RequestLog(destination, endpoints[DEFAULT].signature, self.options.log_every)
         self.endpoints = endpoints | {name: TableEndpoint(table, self.options) for name, table in self.tables.items()}
+        self.awaits_model = False
         log.info("serving %s on %s: %d models", self.status.version, device, len(self.endpoints))
 
     def close(self) -> None:

@@ -45,10 +45,10 @@ class InferenceService:
         metrics.queued.set_function(lambda: self._queued)
 
     def is_ready(self) -> bool:
-        return bool(self._replica.endpoints) and not self.is_closing
+        return bool(self._replica.endpoints) and not (self._replica.awaits_model or self.is_closing)
 
     def has_model(self, name: str, version: str) -> bool:
-        return self.is_ready() and name in self._replica.endpoints and version in ("", MODEL_VERSION)
+        return not self.is_closing and name in self._replica.endpoints and version in ("", MODEL_VERSION)
 
     def metadata(self, name: str, version: str) -> dict[str, Any]:
         endpoint = self._endpoint(name, version)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from rich.progress import Progress
 
-import gpuemb
 from gpuemb.data.batch import Batch
 from gpuemb.data.dataset import Dataset
 from gpuemb.data.layout import Layout, check_rate
@@ -27,6 +26,7 @@ from gpuemb.training.timeline import Timeline, stats_of
 from gpuemb.training.trainer import Trainer
 
 if TYPE_CHECKING:
+    from gpuemb.ps import Attachment
     from gpuemb.training.workers import TierCheckpoints
 
 _SCALING_SAMPLE_ROWS = 1 << 16
@@ -82,7 +82,11 @@ class _Run:
         # The model comes first, so that a bad device, limit or shard list is reported before a long read.
         torch.manual_seed(options.seed)
         self.model = ClickModel(spec, device=options.device, hbm_limit=options.hbm_limit)
-        self._tier = stack.enter_context(gpuemb.ps.attach(self.model, options.ps)) if options.ps else None
+        self._tier: Attachment | None = None
+        if options.ps:
+            from gpuemb.training.workers import attached
+
+            self._tier = stack.enter_context(attached(self.model, options.ps))
         self._board = Scoreboard(timeline)
         self._checkpoints: Checkpoints | TierCheckpoints | None = None
 
@@ -182,7 +186,7 @@ class _Run:
         if self._tier:
             from gpuemb.training.workers import published_extras
 
-            saved = published_extras(self._tier)
+            saved = published_extras(self._tier, options.device)
         elif options.out:
             saved = newest_extras(options.out)
         if options.resume and saved is None:

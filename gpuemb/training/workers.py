@@ -1,6 +1,7 @@
 """`gpuemb train --ps`: workers whose rows are on parameter servers. Under torchrun, they take turns at the batches."""
 
 import itertools
+import json
 import os
 import time
 from collections.abc import Iterator
@@ -16,8 +17,10 @@ import gpuemb
 from gpuemb.data.batch import Batch
 from gpuemb.models import ClickModel
 from gpuemb.ps import Attachment
+from gpuemb.ps.transfer import announce, send_extras
 from gpuemb.training.checkpoints import RunRecord
 from gpuemb.training.options import TrainOptions, rank, workers
+from gpuemb.training.saved import model_extras
 from gpuemb.training.trainer import Trainer
 
 
@@ -38,12 +41,25 @@ def among_workers(options: TrainOptions) -> Iterator[TrainOptions]:
         dist.destroy_process_group()
 
 
-def published_extras(tier: Attachment) -> dict[str, Any] | None:
+@contextmanager
+def attached(model: ClickModel, addresses: str) -> Iterator[Attachment]:
+    """Says at once what model this is: reading the files may take long, and servers must not turn ready meanwhile."""
+    with gpuemb.ps.attach(model, addresses) as attachment:
+        if not rank():
+            announce(attachment.tier, model_extras(model))
+        yield attachment
+
+
+def published_extras(tier: Attachment, device: str) -> dict[str, Any] | None:
     """What came with the shards' dense weights, as worker 0 finds it."""
-    found = [tier.load_dense()]
-    if workers() > 1:
-        dist.broadcast_object_list(found)
-    return found[0]
+    found = tier.load_dense()
+    if workers() == 1:
+        return found
+    text = torch.frombuffer(bytearray(json.dumps(found).encode()), dtype=torch.uint8).to(device)
+    dist.broadcast(length := torch.tensor([len(text)], device=device), 0)
+    text = text.new_empty(int(length)) if rank() else text
+    dist.broadcast(text, 0)
+    return json.loads(text.cpu().numpy().tobytes())
 
 
 class WorkerTrainer(Trainer):
@@ -88,6 +104,7 @@ class TierCheckpoints:
     def __init__(self, tier: Attachment, trainer: Trainer, record: RunRecord, options: TrainOptions) -> None:
         self._tier, self._trainer, self._record, self._options = tier, trainer, record, options
         self._published_steps: int | None = None
+        self._recorded_steps = 0
         self._dense_due = 0.0
 
     def resume(self, saved: dict[str, Any]) -> None:
@@ -99,6 +116,10 @@ class TierCheckpoints:
             self._tier.publish_dense(self._record.extras())
             every = min(options.dense_every, options.publish_every) if options.follow else options.dense_every
             self._published_steps, self._dense_due = steps, time.monotonic() + every
+        elif options.follow and steps != self._recorded_steps:
+            # The rows have this batch already. With the position beside them, a crash repeats only the one under way.
+            send_extras(self._tier.tier, 0, self._record.extras())
+        self._recorded_steps = steps
 
     def save(self) -> None:
         if workers() > 1:

@@ -73,6 +73,24 @@ def test_a_crash_neither_skips_nor_repeats_an_example(follower, tmp_path, monkey
     assert same(served(load_model(cut)), served(load_model(tmp_path / "whole")))
 
 
+def test_on_parameter_servers_a_crash_repeats_one_batch(follower, start_shards, tmp_path, monkeypatch):  # noqa: F811
+    put(tmp_path / "stream", range(200))
+    timers = ["--publish-every", "1h", "--dense-every", "1h"]
+    command = [*follower(tmp_path / "stream"), *timers, "--ps", ",".join(addresses(start_shards(2)))]
+    step, trained = Trainer.step, []
+
+    def counting(trainer, batch):
+        step(trainer, batch)
+        trained.append(len(batch))
+        if sum(trained) == 500 + 4 * 32:
+            raise OSError("the machine went down")
+
+    monkeypatch.setattr(Trainer, "step", counting)
+    assert "went down" in run(*command).stderr
+    assert report(*command)["stream_examples"] == 200
+    assert sum(trained) == 500 + 200 + 32
+
+
 def test_it_publishes_as_examples_come_and_saves_on_sigterm(log, tmp_path):  # noqa: F811
     source, out = tmp_path / "stream", tmp_path / "model"
     with Processes(tmp_path) as processes:
