@@ -8,20 +8,19 @@ from aiohttp import web
 from gpuemb.rpc.http import Handler, Route
 from gpuemb.rpc.security import Role
 from gpuemb.serving.http_bodies import JSON_LENGTH, Exchange
+from gpuemb.serving.options import ServeOptions
 from gpuemb.serving.service import SERVER_METADATA, InferenceService
+from gpuemb.serving.uploads import Uploads
 
 # A table's name may hold slashes, which tritonclient does not escape.
 _MODEL = r"/v2/models/{model:[\s\S]*?}"
 
 
-def http_routes(service: InferenceService) -> list[Route]:
+def http_routes(service: InferenceService, options: ServeOptions) -> list[Route]:
+    uploads = Uploads(options)
+
     async def infer(request: web.Request) -> web.Response:
-        if (request.content_length or 0) > request.client_max_size:
-            raise web.HTTPRequestEntityTooLarge(request.client_max_size, request.content_length or 0)
-        try:
-            body = await request.read()
-        except web.RequestPayloadError as error:
-            raise ValueError(f"the body cannot be read: {error}") from None
+        body = await uploads.read(request)
         exchange = Exchange(*_model(request), body, request.headers.get(JSON_LENGTH))
         reply, json_length = await service.infer("http", len(body), exchange.parse, exchange.render)
         if json_length is None:

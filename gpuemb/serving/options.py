@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# The queue holds as many bytes as this many of the largest requests.
+LARGEST_QUEUED = 16
+
 
 @dataclass(frozen=True)
 class ServeOptions:

@@ -36,7 +36,7 @@ class Server:
             loop = EventLoop()
             stack.callback(loop.close)
             stack.callback(source.close)
-            routes, registry = http_routes(self._service), self.metrics.registry
+            routes, registry = http_routes(self._service, options), self.metrics.registry
             limit, grace = options.max_request_bytes, options.grace
             http = HttpServer(listener, http_port, registry, routes, loop=loop, max_body_bytes=limit, grace=grace)
             stack.callback(http.close)

@@ -14,7 +14,7 @@ from gpuemb.serving.batching import Batcher
 from gpuemb.serving.endpoints import DEFAULT, Endpoint, Outputs
 from gpuemb.serving.inputs import Examples
 from gpuemb.serving.metrics import Metrics
-from gpuemb.serving.options import ServeOptions
+from gpuemb.serving.options import LARGEST_QUEUED, ServeOptions
 from gpuemb.serving.replica import Replica
 from gpuemb.serving.request_log import with_id
 from gpuemb.serving.tensors import NUMBERS, InferReply, InferRequest, TensorSpec, shown
@@ -30,8 +30,6 @@ MODEL_VERSION = "1"
 _PLATFORM = "pytorch_gpuemb"
 # Larger requests and replies are coded on a thread, so that small ones keep moving.
 _INLINE_BYTES = 1 << 18
-# The queue holds as many bytes as this many of the largest requests.
-_LARGEST_QUEUED = 16
 
 
 class InferenceService:
@@ -112,7 +110,7 @@ class InferenceService:
         options = self._options
         if self.is_closing:
             raise RpcError(StatusCode.UNAVAILABLE, "the server is shutting down")
-        if self._queued > options.max_queue or self._queued_bytes > _LARGEST_QUEUED * options.max_request_bytes:
+        if self._queued > options.max_queue or self._queued_bytes > LARGEST_QUEUED * options.max_request_bytes:
             raise RpcError(StatusCode.UNAVAILABLE, f"the queue is full, with {self._queued - 1:,} requests")
 
     def _endpoint(self, name: str, version: str) -> Endpoint:

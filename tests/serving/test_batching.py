@@ -1,5 +1,8 @@
+import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
@@ -146,3 +149,25 @@ def test_updates_are_cut_into_turns_only_under_load(busy, monkeypatch):
     ids, weights = (torch.cat([fields[name] for fields in pieces]) for name in ("ids", "weights"))
     assert sorted(ids.tolist()) == list(range(2000))
     assert torch.equal(weights, model.table.read(ids))
+
+
+def begin_upload(server, sent, length):
+    connection = HTTPConnection(server.http_address, timeout=5)
+    connection.request("POST", "/v2/models/default/infer", b" " * sent, {"Content-Length": str(length)})
+    return closing(connection)
+
+
+def test_a_body_that_never_ends_meets_the_deadline():
+    with serving(Gated(), timeout=0.05, grace=0) as server, begin_upload(server, 10, 11) as connection:
+        assert connection.getresponse().status == 504
+
+
+def test_bodies_that_are_still_arriving_take_bounded_memory():
+    size = 300_000
+    with serving(Gated(), max_request_bytes=size, grace=0) as server:
+        with ExitStack() as stack:
+            stalled = [stack.enter_context(begin_upload(server, size - 1, size)) for _ in range(20)]
+            ready, _, _ = select.select([one.sock for one in stalled], [], [], 5)
+            assert {one.getresponse().status for one in stalled if one.sock in ready} == {503}
+            assert fetch(server.http_address, "/v2/models/default/infer", b"{")[0] == 400  # small ones still get in
+        wait_until(lambda: fetch(server.http_address, "/v2/models/default/infer", b" " * size)[0] == 400)
