@@ -57,7 +57,8 @@ def test_a_worker_that_died_resumes_from_what_it_published(log, start_shards, mo
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", dying)
         assert "killed" in CliRunner().invoke(app, ["train", *map(str, options)]).output
-    resumed, finished = train(*options), train(*options)
+    resumed = train(*options)
+    finished = json.loads(torchrun(2, "gpuemb", "train", *options, "--json"))  # worker 0 tells the other where it is
     assert (resumed["resumed_at"], finished["resumed_at"]) == (1280, 2400)
     assert finished["logloss"] == resumed["logloss"]
 
