@@ -89,6 +89,10 @@ class Publisher:
                 self._dense_due = now + self._dense_every
             return position.version
 
+    def snapshot(self) -> None:
+        """Returns when every shard has saved what it holds to its own directory."""
+        self.tier.ask("Save", timeout=BASE_TIMEOUT)
+
     def _send(self, since: Position | None, shards: Sequence[int], dense: bool) -> tuple[Position, list[int]]:
         """Returns the new position, and the shards that need a base."""
         with ExitStack() as stack, ThreadPoolExecutor(_MOST_UPLOADS, "gpuemb-publish") as pool:

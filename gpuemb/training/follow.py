@@ -55,8 +55,10 @@ class Publishing:
         self._publishers: list[Any] = []
         if options.follow and options.out and not options.ps:
             self._publishers.append(stack.enter_context(gpuemb.Publisher(model, options.out, extras=extras)))
+        self._to_shards = None
         if options.publish_to:
-            self._publishers.append(stack.enter_context(gpuemb.ps.Publisher(model, options.publish_to, extras=extras)))
+            self._to_shards = stack.enter_context(gpuemb.ps.Publisher(model, options.publish_to, extras=extras))
+            self._publishers.append(self._to_shards)
         self._due = 0.0
         self._published_steps: int | None = None
 
@@ -73,6 +75,14 @@ class Publishing:
             publisher.publish()
         # From the end, so that a slow publish leaves time to train.
         self._published_steps, self._due = self._trainer.steps, time.monotonic() + self._every
+
+    def finish(self) -> None:
+        """Shards save too, since nobody will be there to send a restarted one its rows again."""
+        if self._to_shards:
+            self._published_steps = None  # one may have restarted since the last step
+        self.now()
+        if self._to_shards:
+            self._to_shards.snapshot()
 
 
 def follow(

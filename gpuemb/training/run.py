@@ -151,7 +151,7 @@ class _Run:
     def finish(self) -> Report:
         if self._checkpoints:
             self._checkpoints.save()  # first, so that a shard that is down cannot cost the work
-        self._publishing.now()
+        self._publishing.finish()
         if self._board.timeline:
             self._board.timeline.close_window()
         options, data, stream, metrics = self._options, self._data, self._record.stream, self._board.metrics

@@ -153,11 +153,14 @@ def test_only_its_own_run_is_resumed_unasked(follower, log, tmp_path):  # noqa: 
 
 @pytest.mark.parametrize("option", ["--publish-to", "--ps"])
 def test_parameter_servers_get_the_stream(follower, start_shards, tmp_path, option):  # noqa: F811
-    shards = addresses(start_shards(2))
+    shards = addresses(started := start_shards(2))
     command = [*follower(tmp_path / "stream", tmp_path / "model"), option, ",".join(shards)]
     for count in (40, 80):
         put(tmp_path / "stream", range(count - 40, count))
         assert report(*command)["stream_examples"] == count
+    for shard in started:  # a trainer that has ended cannot send its rows again
+        shard.stop(saving=False)
+        shard.start()
     reader = build_model(tmp_path / "model")
     with gpuemb.ps.attach(reader, shards):
         assert users_of(reader) == list(range(80))
