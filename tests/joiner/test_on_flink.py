@@ -14,7 +14,8 @@ import pytest
 
 import gpuemb
 from gpuemb.data.layout import Layout
-from gpuemb.online.joiner import flink
+from gpuemb.online.joiner import flink, sql
+from gpuemb.online.joiner.job import Job
 from tests.data.helpers import read
 from tests.joiner.helpers import command, joiner, lines, put, records, require_flink, wait_until
 
@@ -138,6 +139,21 @@ def test_printed_sql_runs_on_flinks_own_connector(tmp_path):
     settings = dict(re.findall(r"SET '(.*)' = '(.*)'", sets))
     with flink.running(settings, statements, tmp_path / "work", tmp_path / "log") as process:
         wait_until(lambda: labels(tmp_path / "out") == [("no", 0), ("yes", 1)], process)
+
+
+def test_held_positives_come_with_the_negatives_of_their_time(tmp_path):
+    features, actions, out, state = (tmp_path / name for name in ("features", "actions", "out", "state"))
+    put(features, [event("yes", 0), event("yes", 0), event("no", 0), event("fresh", 95), event("later", 100)])
+    put(actions, [event("yes", 1), event("yes", 2), event("fresh", 96), event("tick", 100, label=0)])
+    put(actions, [{"request_id": "fresh"}])
+    job = Job(features, actions, out, state, window=10, max_delay=1, checkpoint_every=1, hold_positives=True)
+    with flink.running(sql.settings(job, {}), sql.statements(job, {}), tmp_path / "work", tmp_path / "log") as process:
+        wait_until(lambda: ("no", 0) in labels(out) and ("yes", 1) in labels(out), process)
+        assert labels(out) == [("no", 0), ("yes", 1)]
+        put(features, [event("open", 120)])
+        put(actions, [event("open", 121)])
+        wait_until(lambda: len(labels(out)) >= 4, process)
+    assert labels(out) == [("fresh", 1), ("later", 0), ("no", 0), ("yes", 1)]
 
 
 def test_a_failure_names_its_root_cause(tmp_path):

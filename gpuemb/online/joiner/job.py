@@ -23,6 +23,7 @@ class Job:
     negative_rate: float = 1.0
     checkpoint_every: float = 10.0
     idle_after: float | None = None
+    hold_positives: bool = False  # until their windows close, so that they never run ahead of the negatives
     once: bool = False
 
     def __post_init__(self) -> None:

@@ -91,6 +91,7 @@ def _locked(state: Path) -> Iterator[None]:
 def _recovery(job: Job) -> dict[str, str]:
     """Settings that resume the job. Refuses any start that would repeat or lose examples."""
     identity = {name: str(place) for name, place in job.streams.items()} | {"once": job.once}
+    identity |= {"hold_positives": True} if job.hold_positives else {}  # it adds a step that has state
     saved = job.state / "job.json"
     checkpoint = latest_checkpoint(job)
     if checkpoint is None:

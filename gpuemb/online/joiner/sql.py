@@ -57,6 +57,7 @@ def settings(job: Job, stages: Mapping[str, Stage]) -> dict[str, str]:
 def statements(job: Job, stages: Mapping[str, Stage]) -> list[str]:
     """The last one starts the job. A source that has a stage is read from there."""
     sinks = {**job.sinks, "set_aside": job.set_aside}
+    views = [_joined(job), *[_HELD] * job.hold_positives, _examples(job), _SET_ASIDE]
     inserts = [f"INSERT INTO {name}_sink SELECT line FROM examples;" for name in job.sinks]
     inserts.append("INSERT INTO set_aside_sink SELECT line FROM set_aside;")
     for name, stage in stages.items():
@@ -66,7 +67,7 @@ def statements(job: Job, stages: Mapping[str, Stage]) -> list[str]:
         *(_source(job, name, _source_options(job, place, stages.get(name))) for name, place in job.sources.items()),
         *(_table(f"{name}_sink", ["line STRING"], _sink_options(job, place)) for name, place in sinks.items()),
         *(_checked(name, name in stages) for name in job.sources),
-        *(dedent(view).strip() for view in (_joined(job), _examples(job), _SET_ASIDE)),
+        *(dedent(view).strip() for view in views),
         "\n  ".join(["EXECUTE STATEMENT SET BEGIN", *inserts]) + "\nEND",
     ]
 
@@ -113,9 +114,10 @@ def _checked(name: str, is_staged: bool) -> str:
 
 def _joined(job: Job) -> str:
     """A late action may still find its window open. Late features stay out: their action may be gone."""
+    moment = "f.ts" if job.hold_positives else "PROCTIME() AS emitted"
     return f"""
         CREATE TEMPORARY VIEW joined AS
-        SELECT f.request_id, f.line, a.request_id IS NOT NULL AS positive, PROCTIME() AS emitted
+        SELECT f.request_id, f.line, a.request_id IS NOT NULL AS positive, {moment}
         FROM (SELECT * FROM checked_features WHERE verdict = 'ok') AS f
         LEFT JOIN (
           SELECT request_id, ts FROM checked_actions
@@ -125,15 +127,25 @@ def _joined(job: Job) -> str:
           AND a.ts BETWEEN f.ts - {_interval(job.max_delay)} AND f.ts + {_interval(job.window)}"""
 
 
+# A join holds its watermark back by its window. So a second join, which matches nothing since malformed records have
+# no time, lets each row go when its window closes. Unlike a sort by time, it drops no row that comes later than that.
+_HELD = """
+    CREATE TEMPORARY VIEW held AS
+    SELECT j.request_id, j.line, j.positive, PROCTIME() AS emitted
+    FROM joined AS j
+    LEFT JOIN (SELECT request_id, ts FROM checked_actions WHERE verdict = 'malformed') AS n
+    ON j.request_id = n.request_id AND n.ts BETWEEN j.ts AND j.ts + INTERVAL '0.001' SECOND"""
+
+
 def _examples(job: Job) -> str:
     """Sampling hashes the request id, so a replay keeps the same negatives."""
     rate = float(job.negative_rate)
-    last_kept = f"{round(rate * 2**48) - 1:012x}"
+    last_kept, rows = f"{round(rate * 2**48) - 1:012x}", "held" if job.hold_positives else "joined"
     return f"""
         CREATE TEMPORARY VIEW examples AS
         SELECT {_UNCLOSED}
           || ',"{LABEL}":' || IF(positive, '1', '0') || ',"{NEGATIVE_RATE}":{rate!r}}}' AS line
-        FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY request_id ORDER BY emitted) AS nth FROM joined)
+        FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY request_id ORDER BY emitted) AS nth FROM {rows})
         WHERE nth = 1 AND (positive OR SUBSTRING(MD5(request_id), 1, 12) <= '{last_kept}')"""
 
 
