@@ -9,6 +9,11 @@ from typer import Option
 from gpuemb.cli import values
 from gpuemb.cli.output import JsonFlag, print_json
 
+_WELL_FORMED = (
+    "A record is one JSON object in UTF-8, on a line that ends in LF or CRLF, with a request_id and a time in Unix "
+    "seconds. Only an action may have a label, 0 or 1."
+)
+
 
 def _duration(help: str) -> Any:
     return Option(parser=values.duration, metavar="DURATION", help=help)
@@ -67,6 +72,8 @@ def join(
     else:
         typer.echo(f"Joining into {job.out}; checkpoints and set-aside records are in {job.state}", err=True)
         counts = local.run(job, lambda counts: typer.echo(_describe(counts), err=True))
+        if any(count for name, count in counts.items() if name.startswith("malformed")):
+            typer.echo(f"{_WELL_FORMED} The malformed records are in {job.state / 'set-aside'}", err=True)
         if json:
             print_json(dict(counts))
         else:
