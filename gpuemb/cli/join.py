@@ -26,6 +26,9 @@ def join(
     window: Annotated[float, _duration("How long a request waits for an action: 90, 15m, 3d.")],
     archive: Annotated[str | None, Option(metavar="DST", help="A second copy, for batch training.")] = None,
     negative_rate: Annotated[float, Option(metavar="R", help="Share of negatives to keep.")] = 1.0,
+    hold_positives: Annotated[
+        bool, Option("--hold-positives", help="Emit a positive when its window closes, with the negatives of its time.")
+    ] = False,
     max_delay: Annotated[
         float | None, _duration("How far out of time order a stream may be.  [default: 10m, or the window if less]")
     ] = None,
@@ -64,6 +67,7 @@ def join(
         checkpoint_every=checkpoint_every or Job.checkpoint_every,
         idle_after=idle_after,
         once=once,
+        hold_positives=hold_positives,
     )
     if print_sql and json:
         print_json({"sql": sql.script(job)})

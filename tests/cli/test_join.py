@@ -1,4 +1,4 @@
-"""What `gpuemb join` says once Flink has ended."""
+"""What `gpuemb join` hands to Flink, and says once that has ended."""
 
 import pytest
 from typer.testing import CliRunner
@@ -13,3 +13,9 @@ def test_malformed_records_are_explained(tmp_path, monkeypatch, malformed):
     result = CliRunner().invoke(app, ["join", "--features=a", "--actions=b", f"--out={tmp_path}", "--window=1"])
     assert result.stdout == f"Done: {malformed} malformed actions, 5 examples\n"
     assert (f"are in {tmp_path}/.joiner/set-aside" in result.stderr) == bool(malformed)
+
+
+def test_hold_positives_reaches_the_job():
+    command = ["join", "--features=a", "--actions=b", "--out=c", "--window=1", "--print-sql"]
+    plain, holding = (CliRunner().invoke(app, command + more).stdout for more in ([], ["--hold-positives"]))
+    assert ("VIEW held" in plain, "VIEW held" in holding) == (False, True)
