@@ -1,7 +1,6 @@
 """Rows spread over torch.distributed ranks. Every rank is a worker and an owner, and every call is collective."""
 
 import json
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -201,9 +200,7 @@ class RankWorker(Worker):
         """Under keys of this rank's own, or torch.distributed.checkpoint would keep one rank's rows only."""
         tensors = state.export_state(self.module.group, named=self.module.is_collection)
         if tensors and self.owners > 1:
-            warnings.warn(
-                "state_dict() of a sharded model holds only this rank's rows; gpuemb.save writes them all", stacklevel=2
-            )
+            tensors[state.PROGRESS] = tensors[state.PROGRESS].as_subclass(state.PartOfAModel)
         return {self._share_prefix + key: tensor for key, tensor in tensors.items()}
 
     def import_state(self, tensors: dict[str, Any]) -> dict[str, Any]:

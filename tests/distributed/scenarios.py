@@ -151,8 +151,9 @@ def state_dicts_hold_a_share_and_say_so(group, directory):
     train_step(single, optimizer_for(single), [examples(20, 0)], 20)
     model, other = shard(Everything(1), group), shard(Everything(2), group)
     model.load_state_dict(single.state_dict())
-    with pytest.warns(UserWarning, match="only this rank's rows"):
-        own = model.state_dict()
+    own = model.state_dict()
+    with pytest.raises(RuntimeError, match="only one rank's rows"):
+        torch.save(own, directory / "part.pt")
     other.load_state_dict(own)
     assert_same_model(other, single)
     assert len(other.weighted.table) < len(single.weighted.table)

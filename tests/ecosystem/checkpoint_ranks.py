@@ -1,12 +1,16 @@
 """Run by three ranks. Saves with torch.distributed.checkpoint, and loads into each other number of ranks."""
 
+import copy
+import pickle
 import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import gpuemb
 from gpuemb.distributed.checkpoint import LoadPlanner, full_state_dict
@@ -19,16 +23,30 @@ def main(directory):
     for name, saver in [("three", gpuemb.distributed.shard(Everything())), ("plain", Everything())]:
         train_alike([saver], range(5))
         dcp.save({"model": saver}, checkpoint_id=directory / name)
+        if name == "three":
+            a_ranks_part_cannot_be_saved_alone(saver, directory / "part")
+            dcp.async_save({"model": saver}, checkpoint_id=directory / "async").result()
+            gpuemb.save(directory / "async-snapshot", saver)
         if name == "three" or not dist.get_rank():
             gpuemb.save(directory / f"{name}-snapshot", saver)
         gathers_what_a_snapshot_holds(saver, directory / f"{name}-snapshot")
     dist.barrier()
-    for name, ranks in [("three", 3), ("three", 2), ("three", 1), ("plain", 2)]:
+    for name, ranks in [("three", 3), ("three", 2), ("three", 1), ("plain", 2), ("async", 2)]:
         if dist.get_rank() < ranks:
             loads_as_a_snapshot_does(directory / name, groups[ranks])
     dist.barrier()
     print("loaded")
     dist.destroy_process_group()
+
+
+def a_ranks_part_cannot_be_saved_alone(model, path):
+    own = model.state_dict()
+    cloned = {key: tensor.detach().cpu().clone() for key, tensor in own.items()}
+    by_torch = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    for part in (own, cloned, copy.deepcopy(own), by_torch):
+        for save in (torch.save, safetensors.torch.save_file, lambda part, _: pickle.dumps(part)):
+            with pytest.raises(RuntimeError, match="only one rank's rows"):
+                save(part, path)
 
 
 def gathers_what_a_snapshot_holds(saver, snapshot):

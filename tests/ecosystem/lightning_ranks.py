@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -39,6 +40,12 @@ def main(directory):
     assert torch.equal(resumed.tables.table.read(range(30)), rows)
     assert torch.equal(single.tables.table.read(range(30)), rows)
     print("resumed")
+    stock = Sharded(0)
+    fit(stock, directory / "stock", 1, enable_checkpointing=False, **DDP)
+    if stock.trainer.is_global_zero:  # the only rank that writes
+        with pytest.raises(RuntimeError, match="on_save_checkpoint"):
+            stock.trainer.save_checkpoint(directory / "stock.ckpt")
+        assert not (directory / "stock.ckpt").exists()
     dist.barrier()
     dist.destroy_process_group()
 

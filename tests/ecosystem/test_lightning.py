@@ -41,7 +41,7 @@ def fit(model, directory, epochs, *, jagged=False, resume=None, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, default_root_dir=directory, **quiet, **options)
     trainer.fit(model, DataLoader(batches, batch_size=None), ckpt_path=resume)
-    return trainer.checkpoint_callback.best_model_path
+    return trainer.checkpoint_callback and trainer.checkpoint_callback.best_model_path
 
 
 @pytest.mark.parametrize(
