@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuemb.kernels.host_memory import Recycler
-from gpuemb.store.tensors import Body
+
+if TYPE_CHECKING:  # the joiner uses this module, and needs no torch
+    from gpuemb.store.tensors import Body
 
 Location = str | os.PathLike[str]
 _RECYCLED_FROM_BYTES = 1 << 20
@@ -37,7 +39,7 @@ class Files(ABC):
         """Of its files and folders. None if it does not exist."""
 
     @abstractmethod
-    def read(self, name: str, most: int) -> Body:
+    def read(self, name: str, most: int) -> "Body":
         """The file, or its first `most` bytes."""
 
     @abstractmethod
@@ -70,7 +72,7 @@ class LocalFiles(Files):
         except FileNotFoundError:
             return []
 
-    def read(self, name: str, most: int) -> Body:
+    def read(self, name: str, most: int) -> "Body":
         with open(self._path / name, "rb") as file:
             size = min(os.fstat(file.fileno()).st_size, most)
             buffer = memoryview(bytearray(size)) if size < _RECYCLED_FROM_BYTES else _buffers.take(size).data
