@@ -116,6 +116,18 @@ GPUEMB_FN void rehash(const Items& items, i64 item, Place&& place) {
     if (bucket.values[slot]) place(items.group.tables[items.table], bucket.keys[slot], bucket.values[slot]);
 }
 
+// For each of `ids` whose byte in `records` is set: indexes it, in an index that lacks it. The ids go table by table,
+// each table's ending at values[table], and each table's first gets row number `start`.
+template <class Place>
+GPUEMB_FN void index_loan(const Items& items, i64 item, Place&& place) {
+  if (!static_cast<const u8*>(items.records)[item]) return;
+  i32 table = 0;
+  for (i32 left = items.group.table_count; left > 1; left -= left / 2)
+    table += items.values[table + left / 2 - 1] <= item ? left / 2 : 0;
+  const i64 first = table ? items.values[table - 1] : 0;
+  place(items.group.tables[table], items.ids[item], row_value(items.start + item - first));
+}
+
 // For each of `ids`: a trace in `records` that pairs it with row `item` of a matrix, for write().
 GPUEMB_FN void trace_ids(const Items& items, i64 item) {
   static_cast<Occurrence*>(items.records)[item] = {items.ids[item], i32(item), 1.f};

@@ -15,6 +15,16 @@ bool run_items(i64 count, i64 task_items, int threads, Run run) {
   });
 }
 
+template <class Run>
+bool place_items(const Items& items, i64 count, int threads, Run run) {
+  // Long tasks keep threads on different pages of a new index, which they fault in.
+  const i64 length = std::clamp<i64>(count / (2 * threads), 1 << 10, 1 << 15);
+  return run_tasks((count + length - 1) / length, threads, [&](i64 task) {
+    Inserter inserter(items.group);
+    for (i64 item = task * length, end = lesser(item + length, count); item < end; ++item) run(item, inserter);
+  });
+}
+
 void evict(const Table& table) {
   Counters& counters = *table.counters;
   while (victims_due(table) > 0) {
@@ -34,15 +44,6 @@ GPUEMB_EXPORT gpuemb_forward(const Lookup* lookup, const i64* lengths, int threa
   return false;
 }
 GPUEMB_EXPORT gpuemb_step(const CpuStep* step, int threads) { return run_step(*step, threads); }
-GPUEMB_EXPORT gpuemb_rehash(const Items* items, i64 count, int threads) {
-  // Long tasks keep threads on different pages of the new index, which they fault in.
-  constexpr i64 kBuckets = 1 << 15;
-  return run_tasks((count + kBuckets - 1) / kBuckets, threads, [&](i64 task) {
-    Inserter inserter(items->group);
-    for (i64 item = task * kBuckets; item < lesser(count, (task + 1) * kBuckets); ++item)
-      rehash(*items, item, inserter);
-  });
-}
 GPUEMB_EXPORT gpuemb_evict(const Items* items, int threads) {
   return run_tasks(items->group.table_count, threads, [&](i64 table) { evict(items->group.tables[table]); });
 }
@@ -55,4 +56,8 @@ GPUEMB_EXPORT gpuemb_evict(const Items* items, int threads) {
   GPUEMB_EXPORT gpuemb_##name(const Arguments* arguments, i64 count, int threads) {            \
     return run_items(count, 256, threads, [&](i64 item) { name(*arguments, item, Lanes{}); }); \
   }
-GPUEMB_ITEM_KERNELS(GPUEMB_ITEM, GPUEMB_ROW)
+#define GPUEMB_PLACING(name)                                                                                         \
+  GPUEMB_EXPORT gpuemb_##name(const Items* items, i64 count, int threads) {                                          \
+    return place_items(*items, count, threads, [&](i64 item, Inserter& inserter) { name(*items, item, inserter); }); \
+  }
+GPUEMB_ITEM_KERNELS(GPUEMB_ITEM, GPUEMB_ROW, GPUEMB_PLACING)

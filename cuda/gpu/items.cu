@@ -1,4 +1,4 @@
-// The GPU schedule of the item kernels, rehashing and eviction.
+// The GPU schedule of the item kernels and eviction.
 #include "platform.h"
 
 #include "../item_kernels.h"
@@ -14,12 +14,12 @@ using namespace gpuemb;
     const Lanes lanes(dim);                                                                                      \
     for (i64 item = lanes.first_item(); item < count; item += lanes.item_stride()) name(arguments, item, lanes); \
   }
-GPUEMB_ITEM_KERNELS(GPUEMB_ITEM, GPUEMB_ROW)
-
-GPUEMB_KERNEL gpuemb_rehash(const Items items, i64 count) {
-  for (i64 item = thread_number(); item < count; item += thread_count())
-    rehash(items, item, [&](const Table& table, u64 id, u64 value) { place(items.group, table, id, value); });
-}
+#define GPUEMB_PLACING(name)                                                                                   \
+  GPUEMB_KERNEL gpuemb_##name(const Items items, i64 count) {                                                  \
+    for (i64 item = thread_number(); item < count; item += thread_count())                                     \
+      name(items, item, [&](const Table& table, u64 id, u64 value) { place(items.group, table, id, value); }); \
+  }
+GPUEMB_ITEM_KERNELS(GPUEMB_ITEM, GPUEMB_ROW, GPUEMB_PLACING)
 
 // One block for each table.
 GPUEMB_KERNEL gpuemb_evict(const Items items) {

@@ -1,38 +1,30 @@
 """Requests and replies: a JSON header and flat tensors, laid out as safetensors.
 
-The safetensors library copies each tensor several times. Here rows are written straight into the body that is
-sent, and read where they arrive.
+Rows are written straight into the body that is sent, and read where they arrive.
 """
 
 import ctypes
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+
+from gpuemb.store.tensors import METADATA, Blank, lay_out, parse, views
 
 Body = bytes | torch.Tensor
 # Makes a body of some length: bytes for gRPC, a uint8 tensor on any device for torch.distributed.
 Allocate = Callable[[int], Body]
 MOST_BYTES = 1 << 30  # as gRPC is set up
 
-# In this order, each tensor of a body is aligned.
-_TYPES = {"F32": torch.float32, "I64": torch.int64, "I32": torch.int32, "U8": torch.uint8}
-_NAMES = {dtype: name for name, dtype in _TYPES.items()}
-_ORDER = {dtype: position for position, dtype in enumerate(_NAMES)}
-_MOST_HEADER_BYTES = 32 << 20
+_ALIGNMENT = 16  # of each matrix, as kernels need
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
 _address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
 _Memory = ctypes.c_char * (1 << 31)  # one type for all lengths, because ctypes is slow to make them
-
-
-class Blank(NamedTuple):
-    """A tensor that the sender fills in afterwards."""
-
-    dtype: torch.dtype
-    length: int
 
 
 class Message(NamedTuple):
@@ -47,7 +39,7 @@ class Message(NamedTuple):
 
     def tensor(self, name: str, dtype: torch.dtype, length: int) -> torch.Tensor:
         tensor = self.tensors.get(name)
-        if tensor is None or tensor.dtype != dtype or len(tensor) != length:
+        if tensor is None or tensor.dtype != dtype or tensor.shape != (length,):
             raise ValueError(f"the message must hold {name!r}, as {length:,} values of {dtype}")
         return tensor
 
@@ -58,39 +50,45 @@ class Message(NamedTuple):
             raise ValueError(f"the message must give the number of ids of each of {tables:,} tables")
         return self.tensor("ids", torch.int64, sum(lengths)), lengths
 
+    def rows(self, lengths: Sequence[int], dims: Sequence[int], name: str = "rows") -> tuple[torch.Tensor, list[int]]:
+        """The tables' matrices as one flat tensor, and where each starts in it."""
+        *starts, end = _matrix_starts(lengths, dims)
+        flat = self.tensor(name, torch.float32, end)
+        if flat.data_ptr() % _ALIGNMENT:
+            raise ValueError(f"the message's {name!r} must start on a multiple of {_ALIGNMENT} bytes")
+        return flat, starts
+
     def matrices(self, lengths: Sequence[int], dims: Sequence[int], name: str = "rows") -> list[torch.Tensor]:
         """[length, dim] for each table."""
-        flat = self.tensor(name, *blank_rows(lengths, dims))
-        matrices, start = [], flat.storage_offset()
-        for length, dim in zip(lengths, dims, strict=True):
-            matrices.append(flat.as_strided((length, dim), (dim, 1), start))
-            start += _padded(length * dim)
-        return matrices
+        flat, starts = self.rows(lengths, dims, name)
+        first, parts = flat.storage_offset(), zip(lengths, dims, starts, strict=True)
+        return [flat.as_strided((length, dim), (dim, 1), first + start) for length, dim, start in parts]
 
     def blank_matrices(self, lengths: Sequence[int], dims: Sequence[int], name: str = "rows") -> list[torch.Tensor]:
         """`matrices` for the sender. The gaps between them are zeroed, or they would leak its memory."""
-        end = 0
-        for length, dim in zip(lengths, dims, strict=True):
-            end += _padded(length * dim)
+        for length, dim, end in zip(lengths, dims, _matrix_starts(lengths, dims)[1:], strict=True):
             if gap := -length * dim % 4:
                 self.tensors[name][end - gap : end] = 0
         return self.matrices(lengths, dims, name)
 
 
-def _padded(floats: int) -> int:
-    """Kernels need each matrix to start on 16 bytes."""
-    return floats + -floats % 4
+def _matrix_starts(lengths: Sequence[int], dims: Sequence[int]) -> list[int]:
+    """In floats, and then the end of the last."""
+    sizes = (length * dim for length, dim in zip(lengths, dims, strict=True))
+    return list(accumulate((size + -size % 4 for size in sizes), initial=0))
 
 
 def blank_rows(lengths: Sequence[int], dims: Sequence[int]) -> Blank:
-    return Blank(torch.float32, sum(_padded(length * dim) for length, dim in zip(lengths, dims, strict=True)))
+    return Blank(torch.float32, _matrix_starts(lengths, dims)[-1])
 
 
-def _writable(body: bytes) -> memoryview:
-    """The memory of a bytes object, which the view keeps alive."""
+def _memory_of(body: Body) -> np.ndarray | torch.Tensor:
+    """Writable, and keeping the body alive."""
+    if isinstance(body, torch.Tensor):
+        return body
     memory = _Memory.from_address(_address_of(body))
     memory.body = body  # type: ignore[attr-defined]
-    return memoryview(memory).cast("B")[: len(body)]
+    return np.frombuffer(memory, np.uint8, len(body))
 
 
 def in_bytes(length: int) -> Body:
@@ -104,25 +102,18 @@ def in_bytes(length: int) -> Body:
 
 def pack(allocate: Allocate, header: dict[str, Any], **parts: torch.Tensor | Blank) -> Message:
     """The body's length is a multiple of 16, so bodies can lie end to end."""
-    index: dict[str, Any] = {"__metadata__": {"header": json.dumps(header)}}
-    end = 0
-    for name, part in sorted(parts.items(), key=lambda item: _ORDER[item[1].dtype]):
-        length = part.length if isinstance(part, Blank) else part.numel()
-        span = [end, end := end + length * part.dtype.itemsize]
-        index[name] = {"dtype": _NAMES[part.dtype], "shape": [length], "data_offsets": span}
-    if gap := -end % 16:
-        index["gap"] = {"dtype": "U8", "shape": [gap], "data_offsets": [end, end + gap]}
-    text = json.dumps(index).encode()
-    text += b" " * (-(8 + len(text)) % 16)
-    head = len(text).to_bytes(8, "little") + text
-    body = allocate(len(head) + end + gap)
-    memory = _writable(body) if isinstance(body, bytes) else body
-    for start, content in [(0, head), (len(head) + end, bytes(gap))]:
-        if isinstance(memory, memoryview):
-            memory[start : start + len(content)] = content
-        elif content:
-            memory[start : start + len(content)] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-    tensors = _tensors(index, memory[len(head) :])
+    blanks = {name: one if isinstance(one, Blank) else Blank(one.dtype, one.numel()) for name, one in parts.items()}
+    size = sum(blank.nbytes for blank in blanks.values())
+    if gap := -size % _ALIGNMENT:
+        blanks["gap"] = Blank(torch.uint8, gap)
+    head, layout = lay_out(blanks, {"header": json.dumps(header)})
+    body = allocate(len(head) + size + gap)
+    memory: Any = _memory_of(body)
+    leading = np.frombuffer(bytearray(head), np.uint8)
+    memory[: len(head)] = leading if isinstance(body, bytes) else torch.from_numpy(leading)
+    tensors = views(layout, memory[len(head) :])
+    if gap:
+        tensors.pop("gap").zero_()
     for name, part in parts.items():
         if isinstance(part, torch.Tensor):
             tensors[name].copy_(part.reshape(-1))
@@ -131,35 +122,9 @@ def pack(allocate: Allocate, header: dict[str, Any], **parts: torch.Tensor | Bla
 
 def unpack(body: Body) -> Message:
     """The tensors are views of the body."""
-
-    def text(start: int, end: int) -> bytes:
-        return body[start:end] if isinstance(body, bytes) else body[start:end].cpu().numpy().tobytes()
-
-    start = 8 + int.from_bytes(text(0, 8), "little")
-    if start > min(len(body), _MOST_HEADER_BYTES) or start % 16:
-        raise ValueError("the message is cut short, or is not gpuemb's")
     try:
-        index = json.loads(text(8, start).decode())
-        header = json.loads(index["__metadata__"]["header"])
-        memory = _writable(body) if isinstance(body, bytes) else body
-        return Message({**header}, _tensors(index, memory[start:]), body)
-    except (KeyError, TypeError, RuntimeError) as error:  # RecursionError is a RuntimeError
-        raise ValueError(f"the message is malformed: {error!r}") from None
-
-
-def _tensors(index: Mapping[str, Any], data: memoryview | torch.Tensor) -> dict[str, torch.Tensor]:
-    tensors = {}
-    for name, entry in index.items():
-        if name in ("__metadata__", "gap"):
-            continue
-        (start, end), dtype = entry["data_offsets"], _TYPES[entry["dtype"]]
-        is_aligned = not start % (16 if dtype == torch.float32 else dtype.itemsize)
-        if not (is_aligned and 0 <= start <= end <= len(data) and [(end - start) / dtype.itemsize] == entry["shape"]):
-            raise ValueError(f"the message's tensor {name!r} does not fit in it")
-        if isinstance(data, torch.Tensor):
-            tensors[name] = data[start:end].view(dtype)
-        elif start < end:
-            tensors[name] = torch.frombuffer(data[start:end], dtype=dtype)
-        else:
-            tensors[name] = torch.empty(0, dtype=dtype, device="cpu")
-    return tensors
+        layout, tensors = parse(_memory_of(body))
+        tensors.pop("gap", None)
+        return Message({**json.loads(layout[METADATA]["header"])}, tensors, body)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"the message is malformed, or is not gpuemb's: {error}") from None

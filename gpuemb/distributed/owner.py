@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from gpuemb.distributed.messages import Allocate, Blank, Message, blank_rows, pack
+from gpuemb.distributed.messages import Allocate, Message, blank_rows, pack
 from gpuemb.optim.rules import BY_RULE
+from gpuemb.store.tensors import Blank
 from gpuemb.table import changes, exchange
 from gpuemb.table.group import TableGroup
 from gpuemb.table.plan import QueuedBatch

@@ -11,13 +11,14 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gpuemb.distributed import agreement
-from gpuemb.distributed.cache import Cache, Pulled
-from gpuemb.distributed.messages import Blank, Body, Message, blank_rows, pack
+from gpuemb.distributed.cache import Cache
+from gpuemb.distributed.messages import Body, Message, blank_rows, pack
 from gpuemb.distributed.owner import dims_of
 from gpuemb.distributed.routing import Route, route
 from gpuemb.nn import operators
 from gpuemb.nn.gradient import Pending
 from gpuemb.nn.module import KEY_SEPARATOR, TableModule, table_modules
+from gpuemb.store.tensors import Blank
 from gpuemb.table import changes, exchange
 from gpuemb.table.changes import Rows, Waiting
 from gpuemb.table.group import TableGroup
@@ -88,9 +89,9 @@ class Worker(ABC):
         if key_lengths is None and cuts is not None:
             key_lengths = cuts.view(len(request.keys.split(KEY_SEPARATOR)), request.rows[0]).sum(1).tolist()
         requests, replies = self.fetch(ids, request.keys, key_lengths or [])
-        pulled = Pulled(cache, requests, replies())
+        pulled = cache.borrow(requests, replies())
         request = request._replace(handle=cache.handle, key_lengths=key_lengths)
-        with pulled.in_cache():
+        with pulled.in_place():
             return operators.lookup(pulled, module.proxy, ids, cuts, weights, module._max_dim, request)
 
     def _check_wrapper(self) -> None:

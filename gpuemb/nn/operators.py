@@ -211,8 +211,8 @@ _QUEUE_GRADIENTS = torch.ops.gpuemb.queue_gradients.default
 
 
 def _reread(owner: Any, *arguments: Any) -> torch.Tensor:
-    """Rows that were pulled from elsewhere may since have made way for another batch's."""
-    with getattr(owner, "in_cache", nullcontext)():
+    """Rows that were pulled from elsewhere belong to their batch."""
+    with getattr(owner, "in_place", nullcontext)():
         return _BAG_GRADIENTS(*arguments)
 
 

@@ -128,27 +128,6 @@ def have_rows(group: TableGroup, ids: torch.Tensor, lengths: Sequence[int]) -> t
     return rows != -1
 
 
-def forget_rows(cache: TableGroup) -> None:
-    """Empties a group that is only assigned to and looked up in, and keeps its memory."""
-    with cache.session():
-        for storage in cache.storages:
-            storage.buckets.bytes.zero_()
-        cache.context.counters.zero_()
-        # Forgotten rows keep their headers, so they must not be traded between tiers.
-        cache.tiers.open_scans = 1
-
-
-def hold_rows(
-    cache: TableGroup, ids: torch.Tensor, lengths: Sequence[int], found: torch.Tensor, matrices: Sequence[torch.Tensor]
-) -> None:
-    """Gives the cache what `read_rows` read elsewhere."""
-    with cache.session():
-        cache.begin_call()
-        trace = torch.cat([cache.trace_ids(part) for part in ids.split(list(lengths))])
-        trace.view(torch.int32)[:, abi.Occurrence.bag.offset // 4].masked_fill_(~found, -1)
-        cache.assign(_batch(cache, trace, lengths, matrices), upkeep=False)
-
-
 def _layout(group: TableGroup) -> Layout:
     """One unpooled key for each table."""
     if "exchange" not in (layouts := group.private_layouts):

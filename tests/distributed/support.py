@@ -41,7 +41,7 @@ class Everything(torch.nn.Module):
         parts = [ids[:, key : key + 3][torch.arange(3, device=ids.device) < lengths[:, key, None]] for key in range(3)]
         batch = gpuemb.JaggedBatch(KEYS, torch.cat(parts), lengths.T.reshape(-1))
         weights = self.weights.expand(len(ids), 2)
-        # Used twice, so the first use's rows have left the cache by the time its weights need them.
+        # Used twice, so each backward pass must find its own batch's rows for the weights' gradient.
         weighted = self.weighted(ids[:, :2], None, weights) * self.weighted(ids[:, 4:], None, weights)
         scores = self.head(torch.cat([self.bags(batch).values(), weighted], 1)).squeeze(1)
         return (scores - labels).square().sum() + self.sequence(batch)["b"].values().sin().sum()
