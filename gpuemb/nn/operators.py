@@ -6,7 +6,7 @@ torch.compile. `rows` and `columns` give each output's shape.
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -28,6 +28,7 @@ class Owner(Protocol):
 
 owners: "weakref.WeakValueDictionary[int, Owner]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def register(owner: Owner) -> int:
@@ -84,8 +85,7 @@ def _bags(request: Request, ids: torch.Tensor, cuts: torch.Tensor | None, weight
     return Bags(ids, cuts, weights, request.cut if request.cut >= 0 else 1)
 
 
-def _lookup(ids: torch.Tensor, cuts: Any, weights: Any, traced: bool, *fields: Any) -> list[torch.Tensor]:
-    request = Request._make(fields)
+def _lookup(ids: torch.Tensor, cuts: Any, weights: Any, traced: bool, request: Request) -> list[torch.Tensor]:
     owner = owners[request.handle]
     group = owner.group
     with group.session():
@@ -97,8 +97,7 @@ def _lookup(ids: torch.Tensor, cuts: Any, weights: Any, traced: bool, *fields: A
     return outputs if trace is None else [*outputs, trace, bounds]
 
 
-def _fake_lookup(ids: torch.Tensor, cuts: Any, weights: Any, traced: bool, *fields: Any) -> list[torch.Tensor]:
-    request = Request._make(fields)
+def _fake_lookup(ids: torch.Tensor, cuts: Any, weights: Any, traced: bool, request: Request) -> list[torch.Tensor]:
     outputs = [ids.new_empty(shape, dtype=torch.float32) for shape in zip(request.rows, request.columns, strict=True)]
     if traced:
         outputs += [ids.new_empty(request.layers * ids.numel(), 2), ids.new_empty(1 + 2 * request.features)]
@@ -112,10 +111,9 @@ def _bag_gradients(
     gradient: torch.Tensor,
     bounds: torch.Tensor,
     width: int,
-    *fields: Any,
+    request: Request,
 ) -> torch.Tensor:
     """With a `width` of 0, the gradient of per-sample weights; else that of each id under max pooling."""
-    request = Request._make(fields)
     owner = owners[request.handle]
     group, gradient = owner.group, as_aligned_float32(gradient)
     with group.session():
@@ -131,9 +129,9 @@ def _fake_bag_gradients(
     gradient: torch.Tensor,
     bounds: torch.Tensor,
     width: int,
-    *fields: Any,
+    request: Request,
 ) -> torch.Tensor:
-    return gradient.new_empty(Request._make(fields).layers * ids.numel() * max(width, 1), dtype=torch.float32)
+    return gradient.new_empty(request.layers * ids.numel() * max(width, 1), dtype=torch.float32)
 
 
 def _is_shared(gradient: torch.Tensor) -> bool:
@@ -175,10 +173,9 @@ def _queue_gradients(
     bounds: torch.Tensor,
     routed: torch.Tensor | None,
     is_borrowed: bool,
-    *fields: Any,
+    request: Request,
 ) -> torch.Tensor:
     """Compiled code reuses the memory of what it passes: `is_borrowed`."""
-    request = Request._make(fields)
     owner = owners[request.handle]
     backend = owner.group.backend
     if is_borrowed:
@@ -194,26 +191,45 @@ def _queue_gradients(
     return torch.zeros_like(proxy)
 
 
-_OPERATORS: list[tuple[str, Any, Any]] = [
-    ("lookup", _lookup, _fake_lookup),
-    ("bag_gradients", _bag_gradients, _fake_bag_gradients),
-    ("queue_gradients", _queue_gradients, lambda proxy, *_: torch.empty_like(proxy)),
-]
-for _name, _real, _fake in _OPERATORS:
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    # _Lookup below is the derivative, so autograd has nothing to record here.
-    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"gpuemb::{_name}", _fake, lib=_library)
+def _is_watched(tensor: torch.Tensor) -> bool:
+    """Whether a compiler, tracer, profiler or tensor subclass has to see the operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(tensor) not in _PLAIN_TENSORS
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
 
-_LOOKUP = torch.ops.gpuemb.lookup.default
-_BAG_GRADIENTS = torch.ops.gpuemb.bag_gradients.default
-_QUEUE_GRADIENTS = torch.ops.gpuemb.queue_gradients.default
+
+def _operator(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the way to call it, which skips the dispatcher, a fifth of a small step, while nobody watches."""
+    fields = len(Request._fields)
+
+    def from_fields(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: function(*arguments[:-fields], Request._make(arguments[-fields:]))
+
+    _library.impl(name, from_fields(real), "CompositeExplicitAutograd")
+    # _Lookup below is the derivative, so autograd has nothing to record here.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"gpuemb::{name}", from_fields(fake), lib=_library)
+    operator = getattr(torch.ops.gpuemb, name).default
+
+    def run(*arguments: Any) -> Any:
+        return operator(*arguments[:-1], *arguments[-1]) if _is_watched(arguments[0]) else real(*arguments)
+
+    return run
+
+
+_run_lookup = _operator("lookup", _lookup, _fake_lookup)
+_run_bag_gradients = _operator("bag_gradients", _bag_gradients, _fake_bag_gradients)
+_run_queue_gradients = _operator("queue_gradients", _queue_gradients, lambda proxy, *_: torch.empty_like(proxy))
 
 
 def _reread(owner: Any, *arguments: Any) -> torch.Tensor:
     """Rows that were pulled from elsewhere belong to their batch."""
     with getattr(owner, "in_place", nullcontext)():
-        return _BAG_GRADIENTS(*arguments)
+        return _run_bag_gradients(*arguments)
 
 
 class _Lookup(torch.autograd.Function):
@@ -228,7 +244,7 @@ class _Lookup(torch.autograd.Function):
         request: Request,
         owner: Any,
     ) -> tuple[torch.Tensor, ...]:
-        *outputs, trace, bounds = _LOOKUP(ids, cuts, weights, True, *request)
+        *outputs, trace, bounds = _run_lookup(ids, cuts, weights, True, request)
         # The graph may outlive every other reference to the module.
         ctx.request, ctx.max_dim, ctx.owner = request, max_dim, owner
         ctx.is_compiled = torch.compiler.is_compiling()
@@ -241,16 +257,16 @@ class _Lookup(torch.autograd.Function):
         proxy, trace, bounds, *bags = ctx.saved_tensors
         request = ctx.request
         proxy_gradient = weight_gradient = routed = None
-        reread = _BAG_GRADIENTS if ctx.is_compiled else partial(_reread, ctx.owner)
+        reread = _run_bag_gradients if ctx.is_compiled else partial(_reread, ctx.owner)
         if ctx.needs_input_grad[1]:
             if torch.is_grad_enabled() and not ctx.is_compiled:
                 raise NotImplementedError("the gradient of per-sample weights has no gradient of its own")
-            by_layer = reread(*bags, gradients[0], bounds, 0, *request)
+            by_layer = reread(*bags, gradients[0], bounds, 0, request)
             weight_gradient = by_layer.view(request.layers, -1).sum(0).view_as(bags[2])
         if ctx.needs_input_grad[0]:
             if ctx.max_dim:
-                routed = reread(*bags, gradients[0], bounds, ctx.max_dim, *request)
-            proxy_gradient = _QUEUE_GRADIENTS(proxy, gradients, trace, bounds, routed, ctx.is_compiled, *request)
+                routed = reread(*bags, gradients[0], bounds, ctx.max_dim, request)
+            proxy_gradient = _run_queue_gradients(proxy, gradients, trace, bounds, routed, ctx.is_compiled, request)
         return proxy_gradient, weight_gradient, None, None, None, None, None
 
 
@@ -267,4 +283,4 @@ def lookup(
     if torch.is_grad_enabled() and (proxy.requires_grad or (weights is not None and weights.requires_grad)):
         kept_alive = None if torch.compiler.is_compiling() else owner
         return _Lookup.apply(proxy, weights, ids, cuts, max_dim, request, kept_alive)
-    return _LOOKUP(ids, cuts, weights, False, *request)
+    return _run_lookup(ids, cuts, weights, False, request)
