@@ -101,10 +101,15 @@ class Publisher:
             spools = {shard: stack.enter_context(Spool(_MOST_BYTES_IN_MEMORY // len(shards))) for shard in shards}
             parts = self._split(spool.update(manifest), spools)
             timeout = BASE_TIMEOUT if manifest.size > _MOST_BYTES_IN_MEMORY else None
-            replies = pool.map(
-                lambda one: self.tier.upload(one, "Apply", spools[one].update(parts[one]), timeout), shards
-            )
-            return position, [shard for shard, reply in zip(shards, replies, strict=True) if reply.header["needs_base"]]
+
+            def needs_base(shard: int) -> bool:
+                reply = self.tier.upload(shard, "Apply", spools[shard].update(parts[shard]), timeout)
+                return bool(reply.header["needs_base"])
+
+            # A base's dense weights make servers ready, so shard 0 gets them once the others have their rows.
+            rounds = [shards[1:], shards[:1]] if since is None else [shards]
+            behind = (itertools.compress(some, list(pool.map(needs_base, some))) for some in rounds)
+            return position, sorted(itertools.chain.from_iterable(behind))
 
     def _split(self, whole: Update, spools: dict[int, Spool]) -> dict[int, Manifest]:
         manifest = whole.manifest

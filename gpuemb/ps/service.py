@@ -148,7 +148,7 @@ class ShardService:
         return plain(freed=freed)
 
     def _save(self, request: Message, context: Any) -> Message:
-        return plain(version=self._shard.save().manifest.version)
+        return plain(version=self._shard.save())
 
     def _ids(self, body: bytes, context: Any) -> Iterator[Any]:
         self._check_place(context)
@@ -168,7 +168,8 @@ class ShardService:
 
     def _export(self, body: bytes, context: Any) -> Iterator[bytes]:
         self._check_place(context)
-        yield from as_bodies(self._shard.save())
+        with self._shard.exporting() as snapshot:
+            yield from as_bodies(snapshot)
 
     def _get_dense(self, body: bytes, context: Any) -> Iterator[bytes]:
         self._check_place(context)

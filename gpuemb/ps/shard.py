@@ -4,7 +4,8 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gpuemb.distributed import agreement
@@ -14,9 +15,8 @@ from gpuemb.ps.model import ShardModel
 from gpuemb.ps.protocol import Place
 from gpuemb.ps.versions import Versions
 from gpuemb.store.chunks import Update
-from gpuemb.store.directory import SNAPSHOTS, Folder
 from gpuemb.store.files import Location
-from gpuemb.store.manifest import Progress
+from gpuemb.store.manifest import Progress, Version
 from gpuemb.store.periodic import Saved, Snapshotter
 from gpuemb.store.snapshots import SnapshotWriter
 from gpuemb.table import changes
@@ -44,6 +44,7 @@ class Shard:
         self._saving, self._counting = threading.RLock(), threading.Lock()
         self._changes = self._changes_in_draft = self._changes_saved = 0
         self._has_unsaved_modules = False
+        self._exported: list[str] = []
         with SnapshotWriter(directory):  # a second server on the directory stops here, before a long load
             model = recovery.recover(directory, self.ledger)
             if model is None and restore:
@@ -119,16 +120,28 @@ class Shard:
         self._snapshotter = Snapshotter(
             self._directory, self.model, [self.ledger], every=self._every, keep=self._keep, shard=shard, shards=shards
         )
+        self._snapshotter.store.in_use = self._exported
         self.versions = Versions(self.model, shard, shards)
 
-    def save(self) -> Update:
-        """Takes a snapshot now, while requests go on, and returns it."""
+    def save(self) -> Version:
+        """Takes a snapshot now, while requests go on."""
         with self._saving:
             self._snapshotter.start()
-            self._note(self._snapshotter.save(self._extras))
+            self._note(saved := self._snapshotter.save(self._extras))
             self._has_unsaved_modules = False
-            folder = Folder(self._directory, SNAPSHOTS)
-            return folder.entry(folder.listing().names[-1]).updates()[0]
+            return saved.version
+
+    @contextmanager
+    def exporting(self) -> Iterator[Update]:
+        """A new snapshot, which later ones do not replace while it is being read."""
+        with self._saving:
+            self.save()
+            folder = self._snapshotter.store.folder
+            self._exported.append(name := folder.listing().names[-1])
+        try:
+            yield folder.entry(name).updates()[0]
+        finally:
+            self._exported.remove(name)
 
     def _save_on_schedule(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):

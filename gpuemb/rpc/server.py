@@ -1,9 +1,11 @@
 """gRPC services whose messages are raw bytes, which move several times faster than a protobuf field."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grpc
@@ -46,7 +48,7 @@ class GrpcServer:
     ) -> None:
         self._pool = ThreadPoolExecutor(threads, "gpuemb-rpc")
         self._server = grpc.server(self._pool, options=server_options(max_message_bytes))
-        self.port = bind(self._server, listener, port, services)
+        self.port = bind(self._server, listener, port, _with_stream_quota(services, threads - threads // 4))
         self.address = listener.address(self.port)
         self._server.start()
 
@@ -54,6 +56,31 @@ class GrpcServer:
         """Refuses new calls, gives running ones `grace` seconds, and returns when no handler runs."""
         self._server.stop(grace).wait()
         self._pool.shutdown()
+
+
+def _with_stream_quota(services: Services, most: int) -> Services:
+    """A stream holds its thread for as long as its peer likes, so some threads are kept for the other calls."""
+    free = threading.Semaphore(most)
+
+    @contextmanager
+    def turn() -> Iterator[None]:
+        if not free.acquire(blocking=False):
+            raise RpcError(grpc.StatusCode.UNAVAILABLE, f"the server is busy with {most} other streams")
+        try:
+            yield
+        finally:
+            free.release()
+
+    def limited(method: Method) -> Method:
+        def stream(body: Any, context: Any) -> Iterator[bytes]:
+            with turn():
+                yield from method.handle(body, context)
+
+        if inspect.isgeneratorfunction(method.handle):
+            return replace(method, handle=stream)
+        return replace(method, handle=turn()(method.handle)) if method.upload else method
+
+    return {service: {name: limited(one) for name, one in methods.items()} for service, methods in services.items()}
 
 
 def server_options(max_message_bytes: int) -> list[tuple[str, int]]:

@@ -110,7 +110,7 @@ class Snapshotter:
         self._contents.refuse_remote("a Snapshotter")
         self._every = parse_duration("every", every)
         self._shard, self._shards = shard, shards
-        self._store = SnapshotWriter(path, keep=keep)
+        self.store = SnapshotWriter(path, keep=keep)
         self._thread = ThreadPoolExecutor(1, "gpuemb-snapshot")
         self._due = time.monotonic() + self._every
         self._draft: _Draft | None = None
@@ -138,7 +138,7 @@ class Snapshotter:
         """Begins a snapshot now, unless one is under way."""
         if self._draft is None:
             self._due = time.monotonic() + self._every
-            self._draft = draft = _Draft(self._store, self._contents, self._shard)
+            self._draft = draft = _Draft(self.store, self._contents, self._shard)
             draft.paused = time.perf_counter() - draft.began
             self._work = self._thread.submit(draft.stream)
 
@@ -159,7 +159,7 @@ class Snapshotter:
         finally:
             self._abandon()
             self._thread.shutdown()
-            self._store.close()
+            self.store.close()
 
     def _advance(self, draft: _Draft, extras: Extras) -> Saved | None:
         try:
@@ -193,13 +193,13 @@ class Snapshotter:
 
     def _commit(self, draft: _Draft, manifest: Any) -> float:
         with draft.writer as writer:
-            self._store.commit(draft.name, [manifest.model_copy(update={"chunks": writer.finish()})])
+            self.store.commit(draft.name, [manifest.model_copy(update={"chunks": writer.finish()})])
         return time.perf_counter() - draft.began
 
     def _save_at_once(self, extras: Extras) -> Saved:
         began, given = time.perf_counter(), extras() if callable(extras) else extras
         model, self._due = self._contents.model, time.monotonic() + self._every
-        version = self._store.save(model, self._optimizers, extras=given, shard=self._shard, shards=self._shards)
+        version = self.store.save(model, self._optimizers, extras=given, shard=self._shard, shards=self._shards)
         seconds = time.perf_counter() - began
         return self._report(Saved(version, seconds, seconds))
 
@@ -214,4 +214,4 @@ class Snapshotter:
             draft.abandoned.set()
             with draft.writer:
                 self._work.exception()
-            self._store.folder.abandon(draft.name)
+            self.store.folder.abandon(draft.name)

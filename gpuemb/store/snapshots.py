@@ -22,6 +22,7 @@ class SnapshotWriter:
         if keep is not None and keep < 1:
             raise ValueError(f"keep must be at least 1, got {keep!r}")
         self.folder = Folder(path, SNAPSHOTS)
+        self.in_use: list[str] = []  # the names of snapshots that stay, however old
         try:
             self.folder.acquire()
             self._keep = keep or max(len(self.folder.listing().names), 1)
@@ -44,7 +45,7 @@ class SnapshotWriter:
 
     def commit(self, name: str, parts: Sequence[Manifest]) -> None:
         self.folder.commit(name, sorted(parts, key=lambda part: part.version.shard))
-        self.folder.keep_only(self.folder.listing().names[-self._keep :])
+        self.folder.keep_only([*self.folder.listing().names[-self._keep :], *self.in_use])
 
     def save(self, model: torch.nn.Module, optimizers: Any = (), **options: Any) -> Version:
         """Takes the options of `write_snapshot`."""

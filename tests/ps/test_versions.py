@@ -86,3 +86,29 @@ def test_a_publisher_and_workers_do_not_share_a_tier(start_shards):
     attach(Everything(), trained)
     with pytest.raises(RpcError, match="trained by attached workers"):
         Publisher(Everything(), trained)
+
+
+def test_dense_weights_arrive_after_the_first_rows(start_shards, monkeypatch):
+    shards, upload, finished = start_shards(3), Tier.upload, []
+
+    def noting(tier, shard, *arguments):
+        assert shard or sorted(finished) == [1, 2]
+        reply = upload(tier, shard, *arguments)
+        finished.append(shard)
+        return reply
+
+    publisher = Publisher(Everything(), addresses(shards))
+    monkeypatch.setattr(Tier, "upload", noting)
+    publisher.publish()
+    assert len(finished) == 3
+
+
+def test_a_snapshot_that_is_being_copied_outlasts_newer_ones(start_shards):
+    (local,), module = start_shards(1, keep=1), gpuemb.Embedding(4)
+    attach(module, [local.address])
+    module.table.write(IDS, torch.ones(len(IDS), 4))
+    with local.shard.exporting() as snapshot:
+        local.shard.save()
+        snapshot.verify()
+    local.shard.save()
+    assert len(list((local.directory / "snapshots").glob("*.json"))) == 1

@@ -181,3 +181,23 @@ def test_credentials_come_from_the_environment_and_stay_out_of_repr(tmp_path, mo
     monkeypatch.setenv("GPUEMB_WRITE_TOKEN_FILE", str(tmp_path / "token"))
     assert Credentials.from_environment() == Credentials("secret")
     assert "secret" not in repr(Credentials.from_environment()) + repr(Listener(token="secret"))
+
+
+def test_stalled_streams_leave_threads_for_other_calls():
+    go_on = threading.Event()
+
+    def stalling(body, context):
+        yield b"first"
+        go_on.wait(30)
+
+    with (
+        serve(methods=METHODS | {"Stall": Method(stalling, Role.READ)}, threads=4) as server,
+        connect(server) as client,
+    ):
+        streams = [client.download("Stall", b"") for _ in range(3)]
+        assert [next(stream) for stream in streams] == [b"first"] * 3
+        assert code_of(next, client.download("Stall", b"", retry=False)) == StatusCode.UNAVAILABLE
+        assert code_of(client.upload, "Join", lambda: [b"a"], retry=False) == StatusCode.UNAVAILABLE
+        assert client.call("Echo", b"a") == b"a"
+        go_on.set()
+        assert client.upload("Join", lambda: [b"a"]) == b"a"
