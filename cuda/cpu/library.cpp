@@ -44,6 +44,7 @@ GPUEMB_EXPORT gpuemb_forward(const Lookup* lookup, const i64* lengths, int threa
   return false;
 }
 GPUEMB_EXPORT gpuemb_step(const CpuStep* step, int threads) { return run_step(*step, threads); }
+GPUEMB_EXPORT gpuemb_wait(void (*wait)(), int threads) { return with_threads_asleep(wait, threads), true; }
 GPUEMB_EXPORT gpuemb_evict(const Items* items, int threads) {
   return run_tasks(items->group.table_count, threads, [&](i64 table) { evict(items->group.tables[table]); });
 }

@@ -5,8 +5,12 @@
 #include <atomic>
 #include <cstdlib>
 #include <new>
+#include <shared_mutex>
 #include <thread>
 #include <vector>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 #include "platform.h"
 
@@ -39,6 +43,23 @@ bool run_tasks(i64 tasks, int threads, Run run) {
   for (std::thread& other : others) other.join();
 #endif
   return completed;
+}
+
+// Calls wait() on this thread, while the others sleep. Between parallel regions they would spin for milliseconds.
+inline void with_threads_asleep(void (*wait)(), [[maybe_unused]] int threads) {
+#ifdef _OPENMP
+  std::shared_mutex waiting;
+  waiting.lock();
+#pragma omp parallel num_threads(threads)
+  if (omp_get_thread_num()) {
+    const std::shared_lock asleep(waiting);
+  } else {
+    wait();
+    waiting.unlock();
+  }
+#else
+  wait();
+#endif
 }
 
 // Uninitialised memory that is kept for the next call, unless one outsized call grew it.

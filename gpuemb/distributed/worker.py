@@ -56,6 +56,9 @@ class Worker(ABC):
     def change(self, method: str, requests: Iterable[Message]) -> None:
         """Has each owner apply its request once. `method` is one of `owner.CHANGES`."""
 
+    def await_rows(self, replies: Replies) -> list[Message]:
+        return replies()
+
     def header(self, **fields: Any) -> dict[str, Any]:
         """Of each message of one call."""
         return {"time": self.event_time, **fields}
@@ -89,7 +92,7 @@ class Worker(ABC):
         if key_lengths is None and cuts is not None:
             key_lengths = cuts.view(len(request.keys.split(KEY_SEPARATOR)), request.rows[0]).sum(1).tolist()
         requests, replies = self.fetch(ids, request.keys, key_lengths or [])
-        pulled = cache.borrow(requests, replies())
+        pulled = cache.borrow(requests, self.await_rows(replies))
         request = request._replace(handle=cache.handle, key_lengths=key_lengths)
         with pulled.in_place():
             return operators.lookup(pulled, module.proxy, ids, cuts, weights, module._max_dim, request)

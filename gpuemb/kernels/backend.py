@@ -1,12 +1,14 @@
 """What the tables ask of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+
+Result = TypeVar("Result")
 
 
 class Extent(NamedTuple):
@@ -79,6 +81,10 @@ class Backend(ABC):
         for tensor in tensors:
             if tensor is not None:
                 tensor.record_stream(torch.cuda.current_stream())
+
+    def while_idle(self, wait: Callable[[], Result]) -> Result:
+        """Calls `wait`, which blocks between two kernels, and leaves the cores to others meanwhile."""
+        return wait()
 
     def is_capturing(self) -> bool:
         """Whether launches are being recorded into a CUDA graph."""

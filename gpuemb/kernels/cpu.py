@@ -3,7 +3,7 @@
 import ctypes
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib.util import find_spec
@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from gpuemb.kernels import abi, host_memory
-from gpuemb.kernels.backend import Backend, Download, Extent, StepBatch
+from gpuemb.kernels.backend import Backend, Download, Extent, Result, StepBatch
 
 _RECYCLED_FROM_BYTES = 1 << 20
 _NUMPY_TYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.int32: np.int32}
+_Callback = ctypes.CFUNCTYPE(None)
 _arena = host_memory.Arena()
 _recycler = host_memory.Recycler()
 
@@ -66,6 +67,21 @@ class CpuBackend(Backend):
 
     def synchronize(self) -> None:
         """Every call has finished when it returns."""
+
+    def while_idle(self, wait: Callable[[], Result]) -> Result:
+        results: list[Result] = []
+        errors: list[BaseException] = []
+
+        def call() -> None:
+            try:
+                results.append(wait())
+            except BaseException as error:  # ctypes would print it, and go on
+                errors.append(error)
+
+        self._library.gpuemb_wait(_Callback(call), torch.get_num_threads())
+        if not results:
+            raise errors.pop() if errors else KeyboardInterrupt  # which can also arrive before the `try`
+        return results[0]
 
     def forward(self, lookup: Any, extent: Extent, layers: int, most_bags: int, lengths: torch.Tensor | None) -> None:
         self._call(

@@ -119,6 +119,9 @@ class AttachedWorker(Worker):
     def start_pull(self, requests: Sequence[Message], *, ahead: bool = False) -> Replies:
         return self.tier.start("Read" if self.event_time is None else "Pull", requests, ahead=ahead)
 
+    def await_rows(self, replies: Replies) -> list[Message]:
+        return self.module.group.backend.while_idle(replies)
+
     def change(self, method: str, requests: Iterable[Message]) -> None:
         self._prefetched.clear()
         self.tier.change(method, requests)
@@ -150,7 +153,8 @@ class AttachedWorker(Worker):
             self._steps += 1
             numbers = {name: torch.as_tensor(value, dtype=torch.float64).tolist() for name, value in options.items()}
             header = self.header(rule=rule, options=numbers)
-            self.tier.change("Push", self.gradient_messages(pending, pending.factor(), header))
+            requests = self.gradient_messages(pending, pending.factor(), header)
+            self.tier.change("Push", requests, self.module.group.backend.while_idle)
 
     def restart(self, progress: dict[str, Any], *, is_whole: bool) -> None:
         if not is_whole:

@@ -1,5 +1,6 @@
 """A client of all the shards at once."""
 
+import operator
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -152,7 +153,7 @@ class Tier:
         body: Any = request.body
         return self.clients[shard].download(method, body, metadata=self.metadata(shard), timeout=timeout)
 
-    def change(self, method: str, requests: Iterable[Message]) -> None:
+    def change(self, method: str, requests: Iterable[Message], run_wait: Callable[[Callable[[], None]], None] = operator.call) -> None:
         """Has each shard apply its request once. One that stays unanswered is sent again before any later call."""
         with self._changing:
             self.finish_changes()
@@ -161,7 +162,7 @@ class Tier:
             for index, request in enumerate(requests):
                 self._unanswered[index] = method, request, self._number
                 replies[index] = self._start(index, *self._unanswered[index])
-            self._await_changes(replies)
+            run_wait(partial(self._await_changes, replies))
 
     def finish_changes(self) -> None:
         if self._unanswered:
