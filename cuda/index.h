@@ -16,6 +16,7 @@ constexpr u32 kHighestCount = 65535;
 GPUEMB_FN void report(const Group& group, Fault fault) { atomic_store(group.fault, u32(fault)); }
 
 GPUEMB_FN u64 row_value(u32 row) { return u64(row) + 1; }
+GPUEMB_FN bool has_row(u64 value) { return i64(value) > 0; }
 // kNoRow for an empty or waiting value.
 GPUEMB_FN u32 row_of(u64 value) { return value & kWaiting ? kNoRow : u32(value) - 1; }
 GPUEMB_FN u64 waiting_value(u32 count, i64 seen_ms) { return kWaiting | u64(count) << kWaitingTimeBits | u64(seen_ms); }

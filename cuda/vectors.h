@@ -7,8 +7,8 @@ namespace gpuemb {
 
 // A lane keeps `kVectors` vectors of a row in registers: a tile. Longer rows take several tiles.
 // Two promises remove checks from the inner loops: a kDim above 0, of fp32 rows of that length; and kIsFitted, of
-// fp32 rows that end within the last vector of one tile.
-template <int kTileVectors, int kDim = 0, bool kIsFitted = false>
+// rows of kFormat that end within the last vector of one tile.
+template <int kTileVectors, int kDim = 0, bool kIsFitted = false, int kFormat = kFloat32>
 struct Shape {
   static constexpr int kVectors = kTileVectors;
   Lanes lanes;
@@ -17,18 +17,24 @@ struct Shape {
   GPUEMB_FN Shape(Lanes lanes, const Table& table)
       : lanes(lanes), any_dim(table.dim), any_format(table.format), any_row_bytes(table.row_bytes) {}
   GPUEMB_FN int dim() const { return kDim ? kDim : any_dim; }
-  GPUEMB_FN int format() const { return kDim || kIsFitted ? kFloat32 : any_format; }
+  GPUEMB_FN int format() const { return kDim || kIsFitted ? kFormat : any_format; }
   GPUEMB_FN int tile_columns() const { return kVectors * kWidth * lanes.count; }
 
   GPUEMB_FN bool has_tile(int tile) const { return kIsFitted ? tile == 0 : tile < dim(); }
 
-  GPUEMB_FN void prefetch_row(const void* row, int bytes) const {
+  GPUEMB_FN void prefetch_row(const void* row, int bytes, int most_bytes) const {
     if (!kIsFitted) return prefetch(row, bytes);
-    prefetch(row, (tile_columns() * 4 + 63) / 64 * 64);
+    prefetch(row, (most_bytes + 63) / 64 * 64);
     if (bytes % 64) prefetch(static_cast<const u8*>(row) + bytes - 1);
   }
-  GPUEMB_FN void prefetch_floats(const void* row) const { prefetch_row(row, 4 * dim()); }
-  GPUEMB_FN void prefetch_weights(u64 row) const { prefetch_row(reinterpret_cast<const void*>(row), any_row_bytes); }
+  GPUEMB_FN void prefetch_floats(const void* row) const { prefetch_row(row, 4 * dim(), 4 * tile_columns()); }
+  GPUEMB_FN void prefetch_weights(u64 row) const {
+    prefetch_row(reinterpret_cast<const void*>(row), any_row_bytes,
+                 (kFormat == kFloat32 ? 4
+                  : kFormat == kInt8  ? 1
+                                      : 2) *
+                     tile_columns());
+  }
 
   // visit(vector of the tile, its first column, columns from there to the row's end)
   template <class Visit>

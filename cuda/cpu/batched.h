@@ -9,29 +9,29 @@ namespace gpuemb {
 
 constexpr int kRun = 512;
 
-// Finds up to kRun ids, in passes that each prefetch for the next. No branch waits for memory: an id that its
-// first bucket lacks is only noted. An absent id gets a pointer to a value of 0.
+// The index values of up to kRun ids, or 0, in passes that each prefetch for the next. No branch waits for memory: an
+// id that its first bucket lacks is only noted.
 template <class IdAt>
-GPUEMB_FN void find_run(const Table& table, int count, IdAt id_at, u64** entries, u64* absent) {
-  Bucket* buckets[kRun + kRowsAhead];
+GPUEMB_FN void find_run(const Table& table, int count, IdAt id_at, u64* values) {
+  const Bucket *firsts[kRun + kRowsAhead], *seconds[kRun];
   int displaced[kRun], displaced_count = 0;
-  for (int index = 0; index < count; ++index) buckets[index] = first_bucket(table, index_hash(table, id_at(index)));
-  std::fill_n(buckets + count, kRowsAhead, table.buckets);
-  for (int index = 0; index < lesser(count, kRowsAhead); ++index) prefetch(buckets[index]);
   for (int index = 0; index < count; ++index) {
-    prefetch(buckets[index + kRowsAhead]);
-    const u32 slots = matching_slots(*buckets[index], id_at(index));
-    entries[index] = buckets[index]->values + lowest_bit(slots | 1 << kBucketSlots);
-    displaced[displaced_count] = index;
-    displaced_count += !slots;
+    const u64 hash = index_hash(table, id_at(index));
+    firsts[index] = first_bucket(table, hash), seconds[index] = second_bucket(table, hash);
   }
-  for (int index = 0; index < displaced_count; ++index)
-    prefetch(second_bucket(table, index_hash(table, id_at(displaced[index]))));
-  for (int index = 0; index < displaced_count; ++index) {
-    const u64 id = id_at(displaced[index]);
-    u64* entry = find_displaced(table, id, index_hash(table, id));
-    entries[displaced[index]] = entry ? entry : absent;
+  std::fill_n(firsts + count, kRowsAhead, table.buckets);
+  for (int index = 0; index < lesser(count, kRowsAhead); ++index) prefetch(firsts[index]);
+  for (int index = 0; index < count; ++index) {
+    prefetch(firsts[index + kRowsAhead]);
+    values[index] = value_in(*firsts[index], id_at(index));
   }
+  for (int first = 0; first < count; first += 64)
+    for (u64 zeros = zero_bits(values + first, count - first); zeros; zeros &= zeros - 1)
+      prefetch(seconds[displaced[displaced_count++] = first + __builtin_ctzll(zeros)]);
+  for (const int* index = displaced; index != displaced + displaced_count; ++index)
+    values[*index] = value_in(*seconds[*index], id_at(*index));
+  for (const int* index = displaced; table.counters->stash_reach && index != displaced + displaced_count; ++index)
+    if (const u64* entry = find(table, id_at(*index))) values[*index] = *entry;
 }
 
 // Keeps several inserts going in turn, each with its next bucket on the way. They all finish by its end.
@@ -64,22 +64,26 @@ class Inserter {
   u32 turn_ = 0;
 };
 
-GPUEMB_FN void prefetch_headers(const Table& table, int count, u64* const* entries) {
+GPUEMB_FN void prefetch_headers(const Table& table, int count, const u64* values) {
   for (int index = 0; index < count; ++index)
-    if (const u32 row = row_of(*entries[index]); row != kNoRow) prefetch(&header_of(table, row), sizeof(Header));
+    if (const u32 row = row_of(values[index]); row != kNoRow) prefetch(&header_of(table, row), sizeof(Header));
 }
 
-template <int kVectors = 1, class Run>
+// Runs with a fitted shape if the table has kFormat and rows of at most kMostVectors, and returns whether it did.
+template <int kFormat, int kMostVectors, class Run>
+GPUEMB_FN bool with_fitted_shape(const Table& table, Run run) {
+  if (table.format != kFormat || table.dim > kMostVectors * kWidth) return false;
+  if constexpr (kMostVectors > 1)
+    if (with_fitted_shape<kFormat, kMostVectors - 1>(table, run)) return true;
+  run(Shape<kMostVectors, 0, true, kFormat>(Lanes{}, table));
+  return true;
+}
+
+template <class Run>
 GPUEMB_FN void with_shape(const Table& table, Run run) {
-  const Lanes lanes;
-  if constexpr (kVectors <= 8) {
-    if (table.format == kFloat32 && table.dim <= kVectors * kWidth) return run(Shape<kVectors, 0, true>(lanes, table));
-    with_shape<kVectors + 1>(table, run);
-  } else if (table.dim <= 4 * kWidth) {
-    run(Shape<4>(lanes, table));
-  } else {
-    run(Shape < kWidth<16 ? 16 : 8>(lanes, table));
-  }
+  constexpr int kLongTile = kWidth == 16 ? 8 : 16;
+  if (with_fitted_shape<kFloat32, 8>(table, run)) return;
+  table.dim <= 4 * kWidth ? run(Shape<4>(Lanes{}, table)) : run(Shape<kLongTile>(Lanes{}, table));
 }
 
 }  // namespace gpuemb

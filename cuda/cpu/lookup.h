@@ -16,24 +16,21 @@ inline void locate_ids(const Lookup& lookup, const Feature& feature, i64 begin, 
   const Table table = lookup.group.tables[feature.table];
   const Group group = lookup.group;
   ReadTally tally;
-  u64 absent = 0, *entries[kRun];
+  const bool is_plain = !table.ttl_ms && !group.candidates && !table.has_padding;
   for (i64 start = begin; start < end; start += kRun, located += kRun) {
     const int count = lesser<i64>(kRun, end - start);
     const u64* ids = lookup.ids + start;
-    find_run(table, count, [&](int index) { return ids[index]; }, entries, &absent);
-    if (table.ttl_ms || group.candidates) prefetch_headers(table, count, entries);
-    const auto locate_run = [&](const Group& group, const Table& table) GPUEMB_INLINED {
-      for (int index = 0; index < count; ++index)
-        located[index] = locate(group, table, group.moment, feature, ids[index], *entries[index], tally);
-    };
-    if (table.ttl_ms || group.candidates || table.has_padding) {
-      locate_run(group, table);
-    } else {
-      // Spelled out as constants, these leave a loop with no checks.
-      Group plain_group = group;
-      Table plain_table = table;
-      plain_group.candidates = nullptr, plain_table.ttl_ms = 0, plain_table.has_padding = 0;
-      locate_run(plain_group, plain_table);
+    u64 values[kRun];
+    prefetch(ids + count, lesser<i64>(kRun, end - start - count) * sizeof *ids);
+    find_run(table, count, [&](int index) { return ids[index]; }, values);
+    if (table.ttl_ms || group.candidates) prefetch_headers(table, count, values);
+    int index = 0;
+    while (index < count) {
+      // In a plain table, a row has nothing to be checked or noted.
+      for (; is_plain && index < count && has_row(values[index]); ++index)
+        located[index] = reinterpret_cast<u64>(weights_of(table, row_of(values[index])));
+      for (; index < count && !(is_plain && has_row(values[index])); ++index)
+        located[index] = locate(group, table, group.moment, feature, ids[index], values[index], tally);
     }
   }
   atomic_add(&table.counters->lookups, end - begin - tally.padding);
@@ -41,17 +38,23 @@ inline void locate_ids(const Lookup& lookup, const Feature& feature, i64 begin, 
   if (tally.host_reads) atomic_add(&table.counters->host_reads, i64(tally.host_reads));
 }
 
+GPUEMB_FN bool is_plain_sum(const Lookup& lookup, const Table& table, const Feature& feature) {
+  return !lookup.weights && !table.has_padding && feature.shadow < 0 && feature.mode != kMax;
+}
+
 template <class Shape>
 __attribute__((noinline, flatten)) void pool_run(Lookup lookup, const Shape shape, const BagRun run,
                                                  const u64* located) {
-  const Feature feature = lookup.features[run.feature];
+  Feature feature = lookup.features[run.feature];
   const Table& table = lookup.group.tables[feature.table];
   lookup.bypasses_cache &=
       (reinterpret_cast<u64>(output_of(lookup, feature, 0)) | feature.stride * 4 | shape.dim() * 4) % 64 == 0;
   for (int index = 0; index < kRowsAhead; ++index) shape.prefetch_weights(located[index]);
-  const auto pool_bags = [&](auto length_of) {
+  const auto pool_bags = [&](auto is_plain, auto length_of) {
     i64 begin = bag_start(lookup, feature.first_bag + run.first);
     for (i64 bag = run.first; bag < run.end; ++bag) {
+      // Stated here, these leave a loop with no checks.
+      if (is_plain && !is_plain_sum(lookup, table, feature)) __builtin_unreachable();
       const i64 length = length_of(bag, begin);
       if (!lookup.bypasses_cache) shape.prefetch_floats(output_of(lookup, feature, bag + kRowsAhead / 2));
       forward_bag(lookup, table, feature, shape, located, begin, length, bag);
@@ -59,11 +62,15 @@ __attribute__((noinline, flatten)) void pool_run(Lookup lookup, const Shape shap
       begin += length;
     }
   };
-  // With a constant length, the compiler drops the loops within a bag.
-  if (!lookup.offsets && lookup.width == 1) {
-    pool_bags([](i64, i64) { return 1; });
+  const auto any_length = [&](i64 bag, i64 begin) { return bag_start(lookup, feature.first_bag + bag + 1) - begin; };
+  if (!is_plain_sum(lookup, table, feature)) {
+    pool_bags(std::false_type{}, any_length);
+  } else if (lookup.offsets || lookup.width != 1) {
+    lookup.weights = nullptr, feature.shadow = -1, feature.mode = feature.mode == kMean ? kMean : kSum;
+    pool_bags(std::true_type{}, any_length);
   } else {
-    pool_bags([&](i64 bag, i64 begin) { return bag_start(lookup, feature.first_bag + bag + 1) - begin; });
+    lookup.weights = nullptr, feature.shadow = -1, feature.mode = kSum;
+    pool_bags(std::true_type{}, [](i64, i64) { return 1; });
   }
   finish_outputs();
 }
@@ -76,7 +83,12 @@ inline void forward_run(const Lookup& lookup, const BagRun& run) {
   u64* located = scratch.take(end - begin + kRowsAhead);
   locate_ids(lookup, feature, begin, end, located);
   std::fill_n(located + (end - begin), kRowsAhead, kMissing);
-  with_shape(lookup.group.tables[feature.table], [&](auto shape) { pool_run(lookup, shape, run, located); });
+  const Table& table = lookup.group.tables[feature.table];
+  const auto pool = [&](auto shape) { pool_run(lookup, shape, run, located); };
+  // Narrow rows are mostly served, so only this pass has shapes for them.
+  if (!with_fitted_shape<kFloat16, 4>(table, pool) && !with_fitted_shape<kBfloat16, 4>(table, pool) &&
+      !with_fitted_shape<kInt8, 4>(table, pool))
+    with_shape(table, pool);
 }
 
 // Returns whether the offsets are valid. Those that never decrease are, if the first and the last are.

@@ -73,6 +73,31 @@ GPUEMB_FN u32 matching_slots(const Bucket& bucket, u64 id) {
 #endif
 }
 
+// The value of the slot that holds `id`, or 0.
+GPUEMB_FN u64 value_in(const Bucket& bucket, u64 id) {
+#if defined(__AVX512F__)
+  const __m256i values = _mm256_load_si256(reinterpret_cast<const __m256i*>(bucket.values));
+  return _mm256_maskz_compress_epi64(matching_slots(bucket, id), values)[0];
+#else
+  u64 value = 0;
+  for (int slot = 0; slot < kBucketSlots; ++slot)
+    value |= atomic_load(&bucket.values[slot]) & -u64(bucket.keys[slot] == id);
+  return value;
+#endif
+}
+
+// A bit for each zero among the first `count` values, up to 64.
+GPUEMB_FN u64 zero_bits(const u64* values, int count) {
+  u64 bits = 0;
+  int index = 0;
+#if defined(__AVX512F__)
+  for (; index + 8 <= count && index < 64; index += 8)
+    bits |= u64(_mm512_cmpeq_epi64_mask(_mm512_loadu_si512(values + index), __m512i{})) << index;
+#endif
+  for (; index < count && index < 64; ++index) bits |= u64(!values[index]) << index;
+  return bits;
+}
+
 #if defined(__AVX512F__)
 constexpr int kWidth = 16;
 #elif defined(__AVX2__)

@@ -80,6 +80,12 @@ inline StepTask select_part(const Table& table, StepTask task) {
   return task;
 }
 
+// A quicker hash than `mix`, for a table that lasts one step.
+GPUEMB_FN u64 scatter(u64 bits) {
+  const unsigned __int128 product = static_cast<unsigned __int128>(bits) * 0x9e3779b97f4a7c15ull;
+  return u64(product >> 64) ^ u64(product) >> 32;
+}
+
 inline Sorted sort_by_id(const Table& table, const StepTask& task) {
   thread_local Scratch<u32> slot_scratch, member_scratch;
   thread_local Scratch<Distinct> distinct_scratch;
@@ -96,7 +102,7 @@ inline Sorted sort_by_id(const Table& table, const StepTask& task) {
   u32 next = 1, *member = members;
   each_occurrence(task, [&](const Batch&, const Feature&, const Occurrence& occurrence, i64) GPUEMB_INLINED {
     const u64 id = distinct[0].id = occurrence.id;
-    u64 slot = mix(id + salt) & mask;
+    u64 slot = scatter(id ^ salt) & mask;
     while (distinct[slots[slot]].id != id) slot = (slot + 1) & mask;
     const u32 known = slots[slot], number = known | (next & -u32(!known));
     distinct[next] = {id, 0, 0};
@@ -119,20 +125,32 @@ inline Sorted sort_by_id(const Table& table, const StepTask& task) {
   return {distinct + 1, next - 1, contributions};
 }
 
+GPUEMB_FN Update update_of(const Distinct& one, u32 row, bool fresh, u16 table = 0) {
+  return {one.id, row, one.end - one.count, one.count, table, fresh};
+}
+
 // Turns up to kRun distinct ids into updates, and returns the end of those.
 inline Update* resolve_run(const Step& step, i32 table_index, const Distinct* distinct, int count, Update* updates,
                            Tally& tally, std::vector<Placement>& placements) {
   const Table table = step.group.tables[table_index];
   const Moment moment = step.group.moment;
-  u64 absent = 0, *entries[kRun];
-  find_run(table, count, [&](int index) { return distinct[index].id; }, entries, &absent);
-  if (keeps_times(table) || moment.stamp) prefetch_headers(table, count, entries);
+  u64 ids[kRun], values[kRun];
+  for (int index = 0; index < count; ++index) ids[index] = distinct[index].id;
+  find_run(table, count, [&](int index) { return ids[index]; }, values);
+  if (keeps_times(table) || moment.stamp) {
+    prefetch_headers(table, count, values);
+  } else if (std::count_if(values, values + count, has_row) == count) {
+    // Rows that keep neither times nor stamps need no verdict.
+    for (int index = 0; index < count; ++index)
+      updates[index] = update_of(distinct[index], row_of(values[index]), false);
+    return updates + count;
+  }
 
   Verdict verdicts[kRun];
   u32 needy = 0, served = 0;
   for (int index = 0; index < count; ++index) {
     verdicts[index] =
-        judge(table, moment, step.rule == kAssign, distinct[index].id, distinct[index].count, *entries[index], tally);
+        judge(table, moment, step.rule == kAssign, distinct[index].id, distinct[index].count, values[index], tally);
     needy += verdicts[index].needs_row();
   }
   const Reservation rows = needy ? reserve_rows(table, needy) : Reservation{};
@@ -141,9 +159,10 @@ inline Update* resolve_run(const Step& step, i32 table_index, const Distinct* di
     Verdict& verdict = verdicts[index];
     if (verdict.needs_row() && (verdict.row = rows.row(table, served++)) == kNoRow) report(step.group, kNoRoom);
     Placement placement{0, 0, u32(table_index), kNoRow};
-    if (apply_verdict(table, moment, one.id, entries[index] == &absent ? nullptr : entries[index], verdict, placement))
+    const bool is_rewritten = values[index] && (verdict.fresh || verdict.row == kNoRow);
+    if (apply_verdict(table, moment, one.id, is_rewritten ? find(table, one.id) : nullptr, verdict, placement))
       placements.push_back(placement);
-    *updates = {one.id, verdict.row, one.end - one.count, one.count, 0, verdict.fresh};
+    *updates = update_of(one, verdict.row, verdict.fresh);
     updates += verdict.row != kNoRow;
   }
   return updates;
@@ -178,7 +197,7 @@ inline void run_step_task(const Step& step, const StepTask& task, std::vector<Pl
   Update *const updates = scratch.take(sorted.count + 1), *end = updates;
   if (!uses_rows(step.rule)) {
     for (const Distinct* one = sorted.distinct; one != sorted.distinct + sorted.count; ++one)
-      *end++ = {one->id, one->count, one->end - one->count, one->count, u16(task.table), 0};
+      *end++ = update_of(*one, one->count, false, task.table);
   } else {
     Tally tally;
     for (u32 first = 0; first < sorted.count; first += kRun)
