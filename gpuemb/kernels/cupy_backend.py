@@ -1,9 +1,8 @@
 """The CUDA backend: CuPy compiles the kernels with NVRTC and launches them on torch's current stream."""
 
-import ctypes
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 
 from gpuemb.kernels import abi
 from gpuemb.kernels.backend import Download
-from gpuemb.kernels.gpu import BLOCK_THREADS, GpuBackend, unit_source
+from gpuemb.kernels.gpu import BLOCK_THREADS, GpuBackend, Launches, by_value, unit_source
 from gpuemb.kernels.sources import source_hash
 
 COMPILE_OPTIONS = ("--std=c++17", f"-I{abi.SOURCES}")
@@ -34,16 +33,6 @@ def _kernel(unit: str, dim: int, name: str, device_index: int) -> Any:
     return _module(unit, dim).get_function(f"gpuemb_{name}")
 
 
-_dtype = cache(np.dtype)
-
-
-def by_value(argument: Any) -> Any:
-    """CuPy passes NumPy scalars, and arrays of one structure, by value."""
-    if isinstance(argument, ctypes.Structure):
-        return np.frombuffer(bytearray(argument), _dtype(type(argument)))
-    return np.int64(argument.value)
-
-
 class _StreamHandle:
     def __init__(self, handle: int) -> None:
         self._handle = handle
@@ -59,6 +48,7 @@ class CupyBackend(GpuBackend):
         self.resident_blocks = 32 * torch.cuda.get_device_properties(index).multi_processor_count
         self._reserved = _RESERVED_SHARE * self._free_bytes()
         self._lock = threading.RLock()
+        self._holder: int | None = None  # the thread that is in a session
         self._use_stream(torch.cuda.current_stream(index))
         self._graph_inputs = self.allocate(_GRAPH_INPUT_BYTES, on_host=True)
 
@@ -67,8 +57,11 @@ class CupyBackend(GpuBackend):
         with cupy.cuda.Device(self.device.index):
             self._cupy_stream = cupy.cuda.Stream.from_external(_StreamHandle(stream.cuda_stream))
 
+    def session(self) -> AbstractContextManager[Any]:
+        return self._lock if self._holder == threading.get_ident() else self._outer_session()
+
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def _outer_session(self) -> Iterator[None]:
         with self._lock, torch.cuda.device(self.device):
             stream = torch.cuda.current_stream()
             if stream != self._stream:
@@ -77,12 +70,17 @@ class CupyBackend(GpuBackend):
                     stream.wait_stream(self._stream)
                     self.uses_several_streams = True
                 self._use_stream(stream)
-            with self._cupy_stream:
-                yield
+            self._holder = threading.get_ident()
+            try:
+                with self._cupy_stream:
+                    yield
+            finally:
+                self._holder = None
 
-    def launch(self, unit: str, dim: int, kernel: str, grid: tuple[int, int], *arguments: Any) -> None:
-        function = _kernel(unit, dim, kernel, self.device.index)
-        function(grid, (BLOCK_THREADS,), tuple(map(by_value, arguments)))
+    def launch(self, unit: str, dim: int, launches: Launches, *arguments: Any) -> None:
+        values = tuple(map(by_value, arguments))
+        for kernel, grid in launches:
+            _kernel(unit, dim, kernel, self.device.index)(grid, (BLOCK_THREADS,), values)
 
     def allocate(self, nbytes: int, *, on_host: bool) -> torch.Tensor:
         try:

@@ -207,10 +207,11 @@ class GradientQueue:
         return self.passed_over
 
     def clear(self, proxy: torch.Tensor) -> None:
+        if self._has_accepted:
+            self.waiting.discard(self)
         proxy.grad = self.passed_over = None
         self._has_accepted = False
         self._arrived.clear()
-        self.waiting.discard(self)
 
 
 _WHOLE_GRAPH = "a CUDA graph that holds a gpuemb module's backward pass must hold its optimizer's step too"

@@ -177,17 +177,16 @@ def _queue_gradients(
 ) -> torch.Tensor:
     """Compiled code reuses the memory of what it passes: `is_borrowed`."""
     owner = owners[request.handle]
-    backend = owner.group.backend
     if is_borrowed:
         trace, bounds, routed = trace.clone(), bounds.clone(), None if routed is None else routed.clone()
     plan, gradients, base = _keep_gradients(owner, request, gradients, is_borrowed)
     batch = QueuedBatch(plan, trace, bounds, gradients, base, routed, request.key_lengths)
-    batch.is_captured = backend.is_capturing()
+    batch.is_captured = owner.group.backend.is_capturing()
     batch.watch_gradients()
     owner.queue.receive(batch)
     torch.autograd.Variable._execution_engine.queue_callback(partial(_end_backward, owner, request, batch))
-    if backend.is_asynchronous and not is_borrowed and proxy.dtype == torch.float32:
-        return bounds[:1].view(torch.float32)[1:]  # a zero that costs no launch
+    if not is_borrowed and proxy.dtype == torch.float32:
+        return owner.group.context.zero.detach()  # which costs no launch
     return torch.zeros_like(proxy)
 
 
@@ -270,6 +269,10 @@ class _Lookup(torch.autograd.Function):
         return proxy_gradient, weight_gradient, None, None, None, None, None
 
 
+# Function.apply without its work for torch.func, which takes 4 microseconds.
+_apply_plainly = super(torch.autograd.Function, _Lookup).apply
+
+
 def lookup(
     owner: object,
     proxy: torch.Tensor,
@@ -281,6 +284,8 @@ def lookup(
 ) -> Sequence[torch.Tensor]:
     """The graph keeps `owner` alive. `max_dim` is the widest table that pools by max, or 0."""
     if torch.is_grad_enabled() and (proxy.requires_grad or (weights is not None and weights.requires_grad)):
-        kept_alive = None if torch.compiler.is_compiling() else owner
-        return _Lookup.apply(proxy, weights, ids, cuts, max_dim, request, kept_alive)
+        if torch.compiler.is_compiling():
+            return _Lookup.apply(proxy, weights, ids, cuts, max_dim, request, None)
+        apply = _Lookup.apply if torch._C._are_functorch_transforms_active() else _apply_plainly
+        return apply(proxy, weights, ids, cuts, max_dim, request, owner)
     return _run_lookup(ids, cuts, weights, False, request)

@@ -1,7 +1,7 @@
 """What the row optimizers share. Their state lives beside the rows, and is saved with the model."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -67,8 +67,8 @@ class RowOptimizer(torch.optim.Optimizer):
                 if queue := getattr(proxy, "gpuemb_queue", None):
                     queue.has_optimizer = True
 
-    def queues(self) -> Iterator[tuple[dict[str, Any], torch.Tensor, GradientQueue]]:
-        return ((group, proxy, proxy.gpuemb_queue) for group in self.param_groups for proxy in group["params"])
+    def queues(self) -> list[tuple[dict[str, Any], torch.Tensor, GradientQueue]]:
+        return [(group, proxy, proxy.gpuemb_queue) for group in self.param_groups for proxy in group["params"]]
 
     @classmethod
     def settings(cls, options: dict[str, Any], step: int) -> dict[str, float]:

@@ -153,7 +153,9 @@ class Tier:
         body: Any = request.body
         return self.clients[shard].download(method, body, metadata=self.metadata(shard), timeout=timeout)
 
-    def change(self, method: str, requests: Iterable[Message], run_wait: Callable[[Callable[[], None]], None] = operator.call) -> None:
+    def change(
+        self, method: str, requests: Iterable[Message], run_wait: Callable[[Callable[[], None]], None] = operator.call
+    ) -> None:
         """Has each shard apply its request once. One that stays unanswered is sent again before any later call."""
         with self._changing:
             self.finish_changes()

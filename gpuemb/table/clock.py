@@ -24,7 +24,9 @@ class Clock:
 
     def now(self) -> int:
         if self._event_offset_ms is None:
-            self._latest = max(self._latest, (self._running_ms() + self._running_offset_ms) << abi.kTickBits)
+            running = (self._running_ms() + self._running_offset_ms) << abi.kTickBits
+            if running > self._latest:
+                self._latest = running
         return self._latest
 
     def tick(self) -> int:

@@ -43,6 +43,7 @@ class Context:
         self.group.table_count = table_count
         self.moment = self.group.moment
         self.candidates: Buffer | None = None
+        self.zero = torch.zeros(1, dtype=torch.float32, device=backend.device)
 
     def reset(self) -> None:
         self.counters.zero_()

@@ -59,10 +59,8 @@ class Growth:
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_SHRINKS == 0:
             self.shrink(totals * (1 + STEPS_AHEAD))
-        if np.count_nonzero(self.counters["stash_reach"]):
-            self._room[:] = -1
         self._room -= totals
-        if not np.count_nonzero(self._room < 0):
+        if self._room[self._room.argmin()] >= 0 and not np.count_nonzero(self.counters["stash_reach"]):
             return
         self._room = self._room_beyond(self.most_rows() + totals)
         if not np.count_nonzero(self._room < 0):

@@ -44,7 +44,11 @@ class EmulatorBackend(GpuBackend):
         self.syncs = 0
         self.graph = None
 
-    def launch(self, unit, dim, kernel, grid, *arguments):
+    def launch(self, unit, dim, launches, *arguments):
+        for kernel, grid in launches:
+            self.launch_one(dim, kernel, grid, arguments)
+
+    def launch_one(self, dim, kernel, grid, arguments):
         arguments = [type(argument).from_buffer_copy(argument) for argument in arguments]
         function = getattr(emulated_library(self.sources, dim), f"launch_gpuemb_{kernel}")
         count = len(arguments)

@@ -12,8 +12,8 @@ import triton
 from cupy_backends.cuda.libs import nvrtc
 
 from gpuemb.kernels import abi
-from gpuemb.kernels.cupy_backend import COMPILE_OPTIONS, by_value
-from gpuemb.kernels.gpu import UNITS, unit_source
+from gpuemb.kernels.cupy_backend import COMPILE_OPTIONS
+from gpuemb.kernels.gpu import UNITS, by_value, unit_source
 
 
 @cache
