@@ -5,6 +5,7 @@ Rows are written straight into the body that is sent, and read where they arrive
 
 import ctypes
 import json
+import operator
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -66,16 +67,16 @@ class Message(NamedTuple):
 
     def blank_matrices(self, lengths: Sequence[int], dims: Sequence[int], name: str = "rows") -> list[torch.Tensor]:
         """`matrices` for the sender. The gaps between them are zeroed, or they would leak its memory."""
-        for length, dim, end in zip(lengths, dims, _matrix_starts(lengths, dims)[1:], strict=True):
-            if gap := -length * dim % 4:
-                self.tensors[name][end - gap : end] = 0
-        return self.matrices(lengths, dims, name)
+        matrices = self.matrices(lengths, dims, name)
+        for matrix in matrices:
+            if gap := -matrix.numel() % 4:
+                matrix.as_strided([gap], [1], matrix.storage_offset() + matrix.numel()).zero_()
+        return matrices
 
 
 def _matrix_starts(lengths: Sequence[int], dims: Sequence[int]) -> list[int]:
     """In floats, and then the end of the last."""
-    sizes = (length * dim for length, dim in zip(lengths, dims, strict=True))
-    return list(accumulate((size + -size % 4 for size in sizes), initial=0))
+    return list(accumulate([size + 3 & -4 for size in map(operator.mul, lengths, dims)], initial=0))
 
 
 def blank_rows(lengths: Sequence[int], dims: Sequence[int]) -> Blank:

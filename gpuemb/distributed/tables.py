@@ -41,9 +41,11 @@ class SpreadTable(Table):
 
     def _pull(self, ids: torch.Tensor, *, with_rows: bool) -> torch.Tensor:
         """The rows, or else whether there are any."""
-        parts = [self._pull_slice(part, with_rows) for part in self._slices(ids.view(-1))]
-        values = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return values.view(ids.shape + values.shape[1:])
+        if ids.dim() != 1:
+            values = self._pull(ids.view(-1), with_rows=with_rows)
+            return values.view(ids.shape + values.shape[1:])
+        parts = [self._pull_slice(part, with_rows) for part in self._slices(ids)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _pull_slice(self, ids: torch.Tensor, with_rows: bool) -> torch.Tensor:
         worker, index = self.worker, self.index

@@ -32,6 +32,7 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _ALIGNMENT = 64
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -61,7 +62,7 @@ def lay_out(parts: Mapping[str, torch.Tensor | Blank], metadata: dict[str, str] 
             raise TypeError(f"{name} has dtype {part.dtype}, which safetensors cannot hold")
         start, end = end, end + part.nbytes
         header[name] = {"dtype": _NAMES[part.dtype], "shape": list(part.shape), "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = _to_json(header).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     return len(text).to_bytes(8, "little") + text, header
 
@@ -84,7 +85,7 @@ def parse(data: np.ndarray | torch.Tensor) -> tuple[Header, Tensors]:
     if length > min(len(data) - 8, _MAX_HEADER_BYTES):
         raise ValueError("its header is cut short or too long")
     try:
-        header = json.loads(_on_host(data[8 : 8 + length]))
+        header = json.loads(_on_host(data[8 : 8 + length]).decode())
         return header, views(header, data[8 + length :])
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:  # RecursionError is a RuntimeError
         raise ValueError(f"its header is malformed: {error!r}") from None
@@ -103,8 +104,10 @@ def _view(data: np.ndarray | torch.Tensor, dtype: str, shape: list[int], data_of
     (start, end), kind = data_offsets, _DTYPES[dtype]
     if not 0 <= start <= end <= len(data) or end - start != math.prod(shape) * kind.itemsize:
         raise ValueError("a tensor's shape and offsets disagree")
-    part = torch.from_numpy(data[start:end]) if isinstance(data, np.ndarray) else data[start:end]
     if start == end:
-        return part.new_empty(shape, dtype=kind)
-    flat = (part.clone() if part.data_ptr() % kind.itemsize else part).view(kind)
+        return torch.empty(shape, dtype=kind, device="cpu" if isinstance(data, np.ndarray) else data.device)
+    part = data[start:end]
+    flat = torch.frombuffer(part, dtype=kind) if isinstance(part, np.ndarray) else part.view(kind)
+    if flat.data_ptr() % kind.itemsize:
+        flat = flat.view(torch.uint8).clone().view(kind)
     return flat if shape == [flat.numel()] else flat.view(shape)
