@@ -86,7 +86,7 @@ GPUEMB_FN u64 scatter(u64 bits) {
   return u64(product >> 64) ^ u64(product) >> 32;
 }
 
-inline Sorted sort_by_id(const Table& table, const StepTask& task) {
+inline Sorted sort_by_id(const Table& table, const StepTask& task, bool with_contributions) {
   thread_local Scratch<u32> slot_scratch, member_scratch;
   thread_local Scratch<Distinct> distinct_scratch;
   thread_local Scratch<Contribution> contribution_scratch;
@@ -109,6 +109,7 @@ inline Sorted sort_by_id(const Table& table, const StepTask& task) {
     next += !known;
     slots[slot] = *member++ = number;
   });
+  if (!with_contributions) return {distinct + 1, next - 1, nullptr};
   for (const u32* counted = members; counted != member; ++counted) ++distinct[*counted].count;
 
   u32 start = 0;
@@ -139,6 +140,8 @@ inline Update* resolve_run(const Step& step, i32 table_index, const Distinct* di
   find_run(table, count, [&](int index) { return ids[index]; }, values);
   if (keeps_times(table) || moment.stamp) {
     prefetch_headers(table, count, values);
+    for (int index = 0; moment.stamp && index < count; ++index)
+      if (has_row(values[index])) prefetch(&block_of(table, row_of(values[index])).stamp);
   } else if (std::count_if(values, values + count, has_row) == count) {
     // Rows that keep neither times nor stamps need no verdict.
     for (int index = 0; index < count; ++index)
@@ -190,10 +193,17 @@ __attribute__((noinline, flatten)) void update_rows(const Step& step, const Tabl
   }
 }
 
+inline void list_distinct(Collection& collection, const Sorted& sorted) {
+  const i64 first = atomic_add(&collection.size, i64(sorted.count));
+  for (i64 index = 0; index < lesser<i64>(sorted.count, collection.capacity - first); ++index)
+    collection.ids[first + index] = sorted.distinct[index].id;
+}
+
 inline void run_step_task(const Step& step, const StepTask& task, std::vector<Placement>& placements) {
   thread_local Scratch<Update> scratch;
   const Table& table = step.group.tables[task.table];
-  const Sorted sorted = sort_by_id(table, task.parts == 1 ? task : select_part(table, task));
+  const Sorted sorted = sort_by_id(table, task.parts == 1 ? task : select_part(table, task), step.rule != kDistinct);
+  if (step.rule == kDistinct) return list_distinct(step.collections[task.table], sorted);
   Update *const updates = scratch.take(sorted.count + 1), *end = updates;
   if (!uses_rows(step.rule)) {
     for (const Distinct* one = sorted.distinct; one != sorted.distinct + sorted.count; ++one)
