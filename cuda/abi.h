@@ -239,10 +239,10 @@ struct Placement {
   u32 released_row;
 };
 
-// Where kCollect and kDistinct put one table's distinct ids, in any order.
+// Where kCollect and kDistinct put the distinct ids that one owner holds of one table, in any order.
 struct alignas(64) Collection {
   u64* ids;
-  u32* counts;
+  u32* counts;  // these two only under kCollect
   float* sums;
   i64 size;  // starts as 0, and may pass the capacity
   i64 capacity;
@@ -253,9 +253,10 @@ struct Step {
   Group group;
   const float* factor;      // on every gradient, or null
   float* measures;          // kMeasure: one for each occurrence, starting as zeros
-  Collection* collections;  // one for each table
+  Collection* collections;  // [tables, owners]
   float norm_order;
   i32 rule;
+  u32 owners;
 };
 
 struct CpuStep {

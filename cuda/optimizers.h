@@ -194,13 +194,18 @@ GPUEMB_FN void measure_row(const Step& step, const Shape& shape, const Update& u
 }
 
 template <class Shape>
-GPUEMB_FN void collect_row(Collection& collection, const Shape& shape, bool with_sums, float factor,
-                           const Update& update, const Contribution* contributions) {
+GPUEMB_FN void collect_row(const Step& step, const Shape& shape, bool with_sums, float factor, const Update& update,
+                           const Contribution* contributions) {
+  Collection& collection = step.collections[u64(update.table) * step.owners + owner_of(update.id, step.owners)];
   const i64 position = shape.lanes.from_first(shape.lanes.index ? 0 : atomic_add(&collection.size, 1ll));
   if (position >= collection.capacity) return;
-  if (shape.lanes.index == 0) collection.ids[position] = update.id, collection.counts[position] = update.row;
-  float* sum = collection.sums + position * shape.dim();
-  if (with_sums) store_sum(shape, contributions, update.count, factor, sum);
+  if (shape.lanes.index == 0) collection.ids[position] = update.id;
+  if (!with_sums) return;
+  if (shape.lanes.index == 0) collection.counts[position] = update.row;
+  // The next atomic waits for these stores, so their lines must be here already.
+  if (kPrefetches)
+    shape.prefetch_floats(collection.sums + lesser(position + 16, collection.capacity - 1) * shape.dim());
+  store_sum(shape, contributions, update.count, factor, collection.sums + position * shape.dim());
 }
 
 template <class Shape>
@@ -209,7 +214,7 @@ GPUEMB_FN void apply_update(const Step& step, const Table& table, const Moment& 
   if (rule == kMeasure) {
     measure_row(step, shape, update, contributions);
   } else if (rule == kCollect || rule == kDistinct) {
-    collect_row(step.collections[update.table], shape, rule == kCollect, factor, update, contributions);
+    collect_row(step, shape, rule == kCollect, factor, update, contributions);
   } else if (rule == kAssign) {
     assign_row(table, shape.lanes, update, contributions);
   } else {

@@ -10,6 +10,13 @@ GPUEMB_FN u64 mix(u64 bits) {
   return bits ^ (bits >> 32);
 }
 
+// The shard or rank that holds an id: the twin of owner_of in gpuemb/distributed/routing.py.
+GPUEMB_FN u32 owner_of(u64 id, u32 owners) {
+  id = (id ^ (id >> 33)) * 0xff51afd7ed558ccdull;
+  id = (id ^ (id >> 33)) * 0xc4ceb9fe1a85ec53ull;
+  return (id >> 32) * owners >> 32;
+}
+
 enum Draw : u64 { kFirstVector = 1, kAdmission = 2, kRounding = 3 };
 
 GPUEMB_FN u64 draw(const Table& table, Draw purpose, u64 id, u64 step) {

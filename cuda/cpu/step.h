@@ -193,17 +193,23 @@ __attribute__((noinline, flatten)) void update_rows(const Step& step, const Tabl
   }
 }
 
-inline void list_distinct(Collection& collection, const Sorted& sorted) {
-  const i64 first = atomic_add(&collection.size, i64(sorted.count));
-  for (i64 index = 0; index < lesser<i64>(sorted.count, collection.capacity - first); ++index)
-    collection.ids[first + index] = sorted.distinct[index].id;
+// kDistinct, with one atomic for each owner instead of one for each id.
+inline void list_distinct(const Step& step, i32 table, const Sorted& sorted) {
+  Collection* collections = step.collections + u64(table) * step.owners;
+  const Distinct* const end = sorted.distinct + sorted.count;
+  std::vector<i64> next(step.owners);
+  for (Distinct* one = sorted.distinct; one != end; ++one) ++next[one->end = owner_of(one->id, step.owners)];
+  for (u32 owner = 0; owner < step.owners; ++owner) next[owner] = atomic_add(&collections[owner].size, next[owner]);
+  for (const Distinct* one = sorted.distinct; one != end; ++one)
+    if (const Collection& collection = collections[one->end]; next[one->end] < collection.capacity)
+      collection.ids[next[one->end]++] = one->id;
 }
 
 inline void run_step_task(const Step& step, const StepTask& task, std::vector<Placement>& placements) {
   thread_local Scratch<Update> scratch;
   const Table& table = step.group.tables[task.table];
   const Sorted sorted = sort_by_id(table, task.parts == 1 ? task : select_part(table, task), step.rule != kDistinct);
-  if (step.rule == kDistinct) return list_distinct(step.collections[task.table], sorted);
+  if (step.rule == kDistinct) return list_distinct(step, task.table, sorted);
   Update *const updates = scratch.take(sorted.count + 1), *end = updates;
   if (!uses_rows(step.rule)) {
     for (const Distinct* one = sorted.distinct; one != sorted.distinct + sorted.count; ++one)

@@ -59,19 +59,27 @@ class Message(NamedTuple):
             raise ValueError(f"the message's {name!r} must start on a multiple of {_ALIGNMENT} bytes")
         return flat, starts
 
+    def blank_rows(
+        self, lengths: Sequence[int], dims: Sequence[int], name: str = "rows"
+    ) -> tuple[torch.Tensor, list[int]]:
+        """`rows` for the sender. The gaps between matrices are zeroed, or they would leak its memory."""
+        flat, starts = self.rows(lengths, dims, name)
+        for start, size in zip(starts, map(operator.mul, lengths, dims), strict=True):
+            if size % 4:
+                flat[start + size : start + size + -size % 4] = 0
+        return flat, starts
+
     def matrices(self, lengths: Sequence[int], dims: Sequence[int], name: str = "rows") -> list[torch.Tensor]:
         """[length, dim] for each table."""
-        flat, starts = self.rows(lengths, dims, name)
-        first, parts = flat.storage_offset(), zip(lengths, dims, starts, strict=True)
-        return [flat.as_strided((length, dim), (dim, 1), first + start) for length, dim, start in parts]
+        return _matrices(*self.rows(lengths, dims, name), lengths, dims)
 
     def blank_matrices(self, lengths: Sequence[int], dims: Sequence[int], name: str = "rows") -> list[torch.Tensor]:
-        """`matrices` for the sender. The gaps between them are zeroed, or they would leak its memory."""
-        matrices = self.matrices(lengths, dims, name)
-        for matrix in matrices:
-            if gap := -matrix.numel() % 4:
-                matrix.as_strided([gap], [1], matrix.storage_offset() + matrix.numel()).zero_()
-        return matrices
+        return _matrices(*self.blank_rows(lengths, dims, name), lengths, dims)
+
+
+def _matrices(flat: torch.Tensor, starts: list[int], lengths: Sequence[int], dims: Sequence[int]) -> list[torch.Tensor]:
+    first, parts = flat.storage_offset(), zip(lengths, dims, starts, strict=True)
+    return [flat.as_strided((length, dim), (dim, 1), first + start) for length, dim, start in parts]
 
 
 def _matrix_starts(lengths: Sequence[int], dims: Sequence[int]) -> list[int]:
@@ -87,8 +95,8 @@ def _memory_of(body: Body) -> np.ndarray | torch.Tensor:
     """Writable, and keeping the body alive."""
     if isinstance(body, torch.Tensor):
         return body
-    memory = _Memory.from_address(_address_of(body))
-    memory.body = body  # type: ignore[attr-defined]
+    memory: Any = _Memory.from_address(_address_of(body))
+    memory.body = body
     return np.frombuffer(memory, np.uint8, len(body))
 
 
@@ -99,6 +107,15 @@ def in_bytes(length: int) -> Body:
             f"a message to or from a shard holds at most {MOST_BYTES:,} bytes, not {length:,}: use less at once"
         )
     return _new_bytes(None, length)
+
+
+def in_bytes_of(message: Message) -> Message:
+    """The message itself, or a copy if it was made on a device."""
+    if isinstance(message.body, bytes):
+        return message
+    body = in_bytes(len(message.body))
+    torch.from_numpy(_memory_of(body)).copy_(message.body)
+    return unpack(body)
 
 
 def pack(allocate: Allocate, header: dict[str, Any], **parts: torch.Tensor | Blank) -> Message:

@@ -52,8 +52,7 @@ def queue(group: TableGroup, requests: Sequence[Message]) -> list[QueuedBatch]:
         if "lengths" in request.header:
             ids, lengths = request.ids(len(dims))
             counts = request.tensor("counts", torch.int32, len(ids))
-            parts = zip(ids.split(lengths), counts.split(lengths), request.matrices(lengths, dims), strict=True)
-            batches.append(exchange.queue_gradients(group, [exchange.Gradients(*part) for part in parts]))
+            batches.append(exchange.queue_gradients(group, ids, counts, lengths, request.matrices(lengths, dims)))
     return batches
 
 

@@ -68,9 +68,6 @@ class RankWorker(Worker):
         self.process_group, self.rank = process_group, dist.get_rank(process_group)
         self._tag = zlib.crc32(json.dumps(name).encode())
 
-    def allocate(self, length: int) -> torch.Tensor:
-        return torch.empty(length, dtype=torch.uint8, device=self.module.device)
-
     def owns(self, ids: torch.Tensor) -> torch.Tensor:
         return owner_of(ids, self.owners) == self.rank
 

@@ -1,7 +1,6 @@
 """Which owner holds which id."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,37 +21,27 @@ def owner_of(ids: torch.Tensor, owners: int) -> torch.Tensor:
 
 
 class Route(NamedTuple):
-    """One owner's part of each table's ids."""
+    """One owner's part of some ids."""
 
-    lengths: list[int]
-    positions: Sequence[torch.Tensor | None]  # in order; None for all
+    length: int
+    positions: torch.Tensor | None  # in order; None for all
 
-    def gather(self, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> None:
-        for length, positions, source, target in zip(self.lengths, self.positions, sources, targets, strict=True):
-            if not length:
-                continue
-            if positions is None:
-                target.copy_(source)
-            elif source.device == target.device:
-                torch.index_select(source, 0, positions, out=target)
-            else:
-                target.copy_(source[positions])
+    def gather(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        if self.positions is None:
+            target.copy_(source)
+        elif source.device == target.device:
+            torch.index_select(source, 0, self.positions, out=target)
+        else:
+            target.copy_(source[self.positions])
 
 
-def route(ids: Sequence[torch.Tensor], owners: int) -> list[Route]:
-    """Splits each table's ids. On a GPU it waits for the device."""
-    lengths = [len(part) for part in ids]
+def route(ids: torch.Tensor, owners: int) -> list[Route]:
+    """On a GPU it waits for the device."""
     if owners == 1:
-        return [Route(lengths, [None] * len(ids))]
-    flat = torch.cat(list(ids))
-    sizes = torch.tensor(lengths, device=flat.device)
-    tables = torch.repeat_interleave(sizes)
-    chosen = owner_of(flat, owners)
-    order = chosen.short().argsort(stable=True)
-    counts = torch.bincount(chosen.mul_(len(ids)).add_(tables), minlength=owners * len(ids)).tolist()
-    positions = order.sub_((sizes.cumsum(0) - sizes)[tables[order]]).split(counts)
-    spans = (slice(start, start + len(ids)) for start in range(0, len(counts), len(ids)))
-    return [Route(counts[span], positions[span]) for span in spans]
+        return [Route(len(ids), None)]
+    chosen = owner_of(ids, owners)
+    parts = chosen.short().argsort(stable=True).split(chosen.bincount(minlength=owners).tolist())
+    return [Route(len(part), part) for part in parts]
 
 
 def drop_shared_rows_of_others(group: TableGroup, index: int, owners: int) -> None:

@@ -51,12 +51,12 @@ class SpreadTable(Table):
         worker, index = self.worker, self.index
         routes, requests = worker.table_messages(index, worker.header(wants=["rows" if with_rows else "found"]), ids)
         parts = [
-            reply.matrices([path.lengths[index]], [self.dim])[0] if with_rows else reply.tensors["found"]
+            reply.matrices([path.length], [self.dim])[0] if with_rows else reply.tensors["found"]
             for path, reply in zip(routes, worker.start_pull(list(requests))(), strict=True)
         ]
         if len(parts) == 1:
             return parts[0].to(ids.device)  # nobody else has the reply, so it needs no copy
         values = torch.empty((len(ids), *parts[0].shape[1:]), dtype=parts[0].dtype, device=ids.device)
         for path, part in zip(routes, parts, strict=True):
-            values[path.positions[index]] = part.to(ids.device)
+            values[path.positions] = part.to(ids.device)
         return values

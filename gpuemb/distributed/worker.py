@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gpuemb.distributed import agreement
 from gpuemb.distributed.cache import Cache
-from gpuemb.distributed.messages import Body, Message, blank_rows, pack
+from gpuemb.distributed.messages import Body, Message, blank_rows, in_bytes, in_bytes_of, pack
 from gpuemb.distributed.owner import dims_of
 from gpuemb.distributed.routing import Route, route
 from gpuemb.nn import operators
@@ -36,6 +36,8 @@ def _let_collectives_finish() -> None:
 class Worker(ABC):
     """One module's link to the owners of its rows: its `nn.remote.Remote`."""
 
+    sends_bytes = False  # or else tensors on the module's device
+
     def __init__(self, module: TableModule, owners: int) -> None:
         self.module, self.owners = module, owners
         self.dims = dims_of(module.group)
@@ -44,9 +46,12 @@ class Worker(ABC):
         self.wrapper_group: Any = None  # the process group of the DDP that last ran the module
         self._cache: Cache | None = None
 
-    @abstractmethod
     def allocate(self, length: int) -> Body:
         """A `messages.Allocate` for this transport."""
+        return in_bytes(length) if self.sends_bytes else self._allocate_on_device(length)
+
+    def _allocate_on_device(self, length: int) -> torch.Tensor:
+        return torch.empty(length, dtype=torch.uint8, device=self.module.device)
 
     @abstractmethod
     def start_pull(self, requests: Sequence[Message], *, ahead: bool = False) -> Replies:
@@ -110,63 +115,67 @@ class Worker(ABC):
         self, ids: torch.Tensor, keys: str, key_lengths: list[int], *, ahead: bool = False
     ) -> tuple[list[Message], Replies]:
         """Starts pulling the distinct ids of a batch, and the shared rows."""
-        cache = self.cache
-        distinct = exchange.distinct_ids(cache.group, cache.layout_for(keys), ids, key_lengths)
-        tables = len(cache.group.configs)
-        distinct[tables:] = [ids.new_zeros(1)] * (len(distinct) - tables)
-        requests = list(self.messages(route(distinct, self.owners), self.header(wants=["rows", "found"]), distinct))
+        group = self.cache.group
+        batches = [exchange.batch_of_ids(group, self.cache.layout_for(keys), ids, key_lengths)]
+        lengths = exchange.count_distinct(group, batches, self.owners)
+        lengths[0, len(group.configs) :] = 1  # shared rows: their id, 0, is the first owner's
+        header = self.header(wants=["rows", "found"])
+        requests = [
+            pack(self._allocate_beside_kernels, {**header, "lengths": own}, ids=Blank(torch.int64, sum(own)))
+            for own in lengths.tolist()
+        ]
+        if shared := len(group.storages) - len(group.configs):
+            requests[0].tensors["ids"][-shared:] = 0
+        exchange.collect(group, batches, lengths, [exchange.Parcel(request.tensors["ids"]) for request in requests])
+        requests = [self._for_sending(request) for request in requests]
         return requests, self.start_pull(requests, ahead=ahead)
 
-    def messages(
-        self,
-        routes: Sequence[Route],
-        header: dict[str, Any],
-        ids: Sequence[torch.Tensor],
-        **columns: Sequence[torch.Tensor],
-    ) -> Iterator[Message]:
-        """One for each owner. A column has a tensor for each table, with a number or a row of floats for each id."""
-        columns = {"ids": ids, **columns}
-        widths = {name: [one.shape[1] for one in parts] for name, parts in columns.items() if parts[0].dim() == 2}
-        for path in routes:
-            blanks = {
-                name: blank_rows(path.lengths, widths[name])
-                if name in widths
-                else Blank(parts[0].dtype, sum(path.lengths))
-                for name, parts in columns.items()
-            }
-            message = pack(self.allocate, {**header, "lengths": path.lengths}, **blanks)
-            for name, parts in columns.items():
-                if name in widths:
-                    path.gather(parts, message.blank_matrices(path.lengths, widths[name], name))
-                else:
-                    path.gather(parts, message.tensors[name].split_with_sizes(path.lengths))
-            yield message
+    def _allocate_beside_kernels(self, length: int) -> Body:
+        """A body that the module's kernels can write to."""
+        return self.allocate(length) if self.module.device.type == "cpu" else self._allocate_on_device(length)
+
+    def _for_sending(self, message: Message) -> Message:
+        return in_bytes_of(message) if self.sends_bytes else message
 
     def table_messages(
         self, index: int, header: dict[str, Any], ids: torch.Tensor, **columns: torch.Tensor
     ) -> tuple[list[Route], Iterator[Message]]:
-        """`messages` that concern one table."""
+        """One for each owner, about one table. A column has a number or a row of floats for each id."""
+        routes = route(ids, self.owners)
+        return routes, (self._table_message(index, header, path, {"ids": ids, **columns}) for path in routes)
 
-        def among_empty(tensor: torch.Tensor) -> list[torch.Tensor]:
-            parts = [tensor[:0] if len(self.dims) > 1 else tensor] * len(self.dims)
-            parts[index] = tensor
-            return parts
+    def _table_message(
+        self, index: int, header: dict[str, Any], path: Route, columns: dict[str, torch.Tensor]
+    ) -> Message:
+        length, lengths = path.length, [0] * len(self.dims)
+        lengths[index] = length
+        blanks = {
+            name: blank_rows([length], one.shape[1:]) if one.dim() == 2 else Blank(one.dtype, length)
+            for name, one in columns.items()
+        }
+        message = pack(self.allocate, {**header, "lengths": lengths}, **blanks)
+        for name, one in columns.items():
+            target = (
+                message.blank_matrices([length], one.shape[1:], name)[0] if one.dim() == 2 else message.tensors[name]
+            )
+            path.gather(one, target)
+        return message
 
-        by_table = among_empty(ids)
-        routes = route(by_table, self.owners)
-        return routes, self.messages(
-            routes, header, by_table, **{key: among_empty(one) for key, one in columns.items()}
-        )
-
-    def gradient_messages(
-        self, pending: Pending, factor: torch.Tensor | None, header: dict[str, Any]
-    ) -> Iterator[Message]:
+    def gradient_messages(self, pending: Pending, factor: torch.Tensor | None, header: dict[str, Any]) -> list[Message]:
         """Every owner gets one, even with no ids, so that all count the same steps."""
         if any(config.dtype == torch.int8 for config in self.module.group.configs):
             raise RuntimeError("int8 tables are for serving and cannot be trained; use fp32, fp16 or bf16")
-        gradients = exchange.collect_gradients(self.cache.group, pending.intact_batches(), factor)
-        ids, counts, sums = zip(*gradients, strict=True)
-        return self.messages(route(ids, self.owners), header, ids, counts=counts, rows=sums)
+        group, batches = self.cache.group, pending.intact_batches()
+        lengths, messages, parcels = exchange.count_distinct(group, batches, self.owners), [], []
+        for own in lengths.tolist():
+            ids, counts = Blank(torch.int64, sum(own)), Blank(torch.int32, sum(own))
+            blanks = {"ids": ids, "counts": counts, "rows": blank_rows(own, self.dims)}
+            message = pack(self._allocate_beside_kernels, {**header, "lengths": own}, **blanks)
+            sums, starts = message.blank_rows(own, self.dims)
+            parcels.append(exchange.Parcel(message.tensors["ids"], message.tensors["counts"], sums, starts))
+            messages.append(message)
+        exchange.collect(group, batches, lengths, parcels, factor)
+        return [self._for_sending(message) for message in messages]
 
     def contents(self, source: TableGroup, *, with_state: bool) -> Iterator[Iterator[Message]]:
         """All that a group holds, as rounds of requests for `owner.adopt`."""

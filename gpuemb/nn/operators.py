@@ -75,7 +75,7 @@ def _plan(owner: Owner, request: Request, matrices: Sequence[torch.Tensor]) -> t
     """The plan for these outputs or gradients, and the address that its offsets count from."""
     layout = owner.layout_for(request.keys)
     if request.cut == BY_KEYS:
-        return layout.apart(request.key_lengths or [], matrices), 0
+        return layout.apart(request.key_lengths or [], [matrix.data_ptr() for matrix in matrices]), 0
     return layout.side_by_side(request.rows[0]), matrices[0].data_ptr()
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.distributed as dist
 
-from gpuemb.distributed.messages import Body, Message, in_bytes, unpack
+from gpuemb.distributed.messages import Message, unpack
 from gpuemb.distributed.tables import SpreadTable
 from gpuemb.distributed.worker import Replies, Worker, hide_from_ddp, modules_to_spread
 from gpuemb.nn import state
@@ -97,14 +97,13 @@ class _Prefetched(NamedTuple):
 
 
 class AttachedWorker(Worker):
+    sends_bytes = True
+
     def __init__(self, module: TableModule, name: str, tier: Tier) -> None:
         super().__init__(module, len(tier))
         self.name, self.tier = name, tier
         self._prefetched: deque[_Prefetched] = deque(maxlen=_MOST_PREFETCHED)
         self._steps = 0
-
-    def allocate(self, length: int) -> Body:
-        return in_bytes(length)
 
     def header(self, **fields: Any) -> dict[str, Any]:
         return super().header(module=self.name, **fields)

@@ -133,7 +133,7 @@ class Publisher:
         shares: list[list[Piece]] = [[] for _ in range(len(self.tier))]
         for number, fields in pieces:
             for ids, parts in by_kind(fields):
-                for share, path in zip(shares, route([ids], len(shares)), strict=True):
-                    if path.lengths[0]:
-                        share.append((number, parts if path.positions[0] is None else select(parts, path.positions[0])))
+                for share, path in zip(shares, route(ids, len(shares)), strict=True):
+                    if path.length:
+                        share.append((number, parts if path.positions is None else select(parts, path.positions)))
         return shares

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gpuemb.distributed import owner
-from gpuemb.distributed.messages import Body, Message, in_bytes, pack
+from gpuemb.distributed.messages import Message, in_bytes, pack
 from gpuemb.distributed.routing import owner_of
 from gpuemb.distributed.tables import SpreadTable
 from gpuemb.distributed.worker import Replies, Worker
@@ -44,9 +44,6 @@ class HotRows(Worker):
         self._round = 0.0
         self._read: list[Sequence[torch.Tensor]] = []
         self.take_over(SpreadTable)
-
-    def allocate(self, length: int) -> Body:
-        return torch.empty(length, dtype=torch.uint8, device=self.module.device)
 
     def start_pull(self, requests: Sequence[Message], *, ahead: bool = False) -> Replies:
         (request,) = requests

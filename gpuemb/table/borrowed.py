@@ -31,7 +31,8 @@ class BorrowedTables:
     """Stand in for the tables of an empty replica `group`, for lookups only. Each loan is one slab of each table."""
 
     def __init__(self, group: TableGroup, loans: Sequence[Loan]) -> None:
-        self._group, self._memory = group, []
+        self._group = group
+        self._memory: list[torch.Tensor] = []
         lengths = np.array([loan.lengths for loan in loans], np.int64)
         shift = int(lengths.max()).bit_length()
         if len(loans) << shift >= 2**32:

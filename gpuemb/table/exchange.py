@@ -1,7 +1,7 @@
 """A step cut in two, for rows that live elsewhere: one group sums gradients by id, and another applies them.
 
 Lists have an entry for each of a group's storages, the one-row tables behind unknown="shared" included. Ids
-come in no particular order. On a GPU, `distinct_ids` and `collect_gradients` wait for the device.
+come in no particular order. On a GPU, `count_distinct` waits for the device.
 """
 
 from collections.abc import Sequence
@@ -14,21 +14,21 @@ from gpuemb.kernels import abi
 from gpuemb.table.context import address
 from gpuemb.table.group import MAX_STEP_IDS, Bags, TableGroup
 from gpuemb.table.plan import Layout, QueuedBatch
-from gpuemb.table.tensors import as_aligned_float32
 
 _COLLECTION = np.dtype(abi.Collection)
 
 
-class Gradients(NamedTuple):
-    ids: torch.Tensor  # int64 [n], distinct
-    counts: torch.Tensor  # int32 [n]: occurrences, for admission
-    sums: torch.Tensor  # fp32 [n, dim]
+class Parcel(NamedTuple):
+    """Where one owner's part of a batch goes, table after table. Without `sums`, only the ids do."""
+
+    ids: torch.Tensor
+    counts: torch.Tensor | None = None
+    sums: torch.Tensor | None = None
+    starts: Sequence[int] = ()  # of each table's matrix in `sums`
 
 
-def distinct_ids(
-    group: TableGroup, layout: Layout, ids: torch.Tensor, key_lengths: Sequence[int]
-) -> list[torch.Tensor]:
-    """The ids that a batch reads from each table. Shared rows, whose id is 0, are left to the caller."""
+def batch_of_ids(group: TableGroup, layout: Layout, ids: torch.Tensor, key_lengths: Sequence[int]) -> QueuedBatch:
+    """The ids that a lookup reads, for `count_distinct` and `collect`. Shared rows, whose id is 0, are left out."""
     if min(key_lengths) < 0 or sum(key_lengths) > ids.numel():
         raise ValueError(f"lengths must add up to the {ids.numel()} ids, but by key they add up to {key_lengths}")
     with group.session():
@@ -36,68 +36,66 @@ def distinct_ids(
         trace = group.trace_ids(ids.view(-1))
         if layout.layers > 1:
             trace = trace.repeat(layout.layers, 1)
-        plan = layout.apart(key_lengths, [ids] * layout.lookup_count)
-        batch = QueuedBatch(plan, trace, layout.bounds(key_lengths), [], 0, None, key_lengths, with_shadows=False)
-        return [part.ids for part in _collect(group, [batch], abi.kDistinct, None)]
+        plan = layout.apart(key_lengths, [0] * layout.lookup_count)
+        return QueuedBatch(plan, trace, layout.bounds(key_lengths), [], 0, None, key_lengths, with_shadows=False)
 
 
-def collect_gradients(
-    group: TableGroup, batches: Sequence[QueuedBatch], factor: torch.Tensor | None
-) -> list[Gradients]:
-    """What a step on `batches` would apply, times `factor`. The tables are not touched."""
+def count_distinct(group: TableGroup, batches: Sequence[QueuedBatch], owners: int) -> np.ndarray:
+    """[owners, tables]: how many distinct ids the batches have."""
     with group.session():
-        group.begin_call()
-        return _collect(group, batches, abi.kCollect, factor)
+        records = np.zeros((len(group.storages), owners), _COLLECTION)
+        filled, most = _collect(group, batches, records, abi.kDistinct, None)
+        lengths = filled.cpu().numpy().view(_COLLECTION)["size"].reshape(records.shape).T.copy()
+        group.context.raise_fault()
+    if (lengths.sum(0) > most)[: len(group.configs)].any():
+        raise ValueError("a batch held more ids for a table than its length_per_key said")
+    return lengths
+
+
+def collect(
+    group: TableGroup,
+    batches: Sequence[QueuedBatch],
+    lengths: np.ndarray,
+    parcels: Sequence[Parcel],
+    factor: torch.Tensor | None = None,
+) -> None:
+    """Fills each owner's parcel with its `lengths` ids, and what a step would apply to them, times `factor`."""
+    records, starts = np.zeros(lengths.shape, _COLLECTION), np.cumsum(lengths, 1) - lengths
+    records["capacity"] = lengths
+    records["ids"] = np.array([[parcel.ids.data_ptr()] for parcel in parcels]) + 8 * starts
+    if with_sums := parcels[0].sums is not None:
+        records["counts"] = np.array([[address(parcel.counts)] for parcel in parcels]) + 4 * starts
+        records["sums"] = [address(parcel.sums) + 4 * np.array(parcel.starts) for parcel in parcels]
+    with group.session():
+        _collect(group, batches, records.T, abi.kCollect if with_sums else abi.kDistinct, factor)
 
 
 def _collect(
-    group: TableGroup, batches: Sequence[QueuedBatch], rule: int, factor: torch.Tensor | None
-) -> list[Gradients]:
-    backend = group.backend
+    group: TableGroup, batches: Sequence[QueuedBatch], records: np.ndarray, rule: int, factor: torch.Tensor | None
+) -> tuple[torch.Tensor, np.ndarray]:
+    """Returns the records on the device, and how many ids the batches claim for each table."""
+    group.begin_call()
     arguments, most = group.step_batches(batches)
-    most = most + (np.arange(len(most)) >= len(group.configs))
-    dims = np.array([storage.config.dim * (rule == abi.kCollect) for storage in group.storages])
-    floats = -(-most * dims // 4) * 4
-    starts, float_starts = np.cumsum(most) - most, np.cumsum(floats) - floats
-    ids, counts = (backend.empty((int(most.sum()),), dtype) for dtype in (torch.int64, torch.int32))
-    sums = backend.empty((int(floats.sum()),), torch.float32)
-    records = np.zeros(len(most), _COLLECTION)
-    records["ids"], records["counts"] = ids.data_ptr() + 8 * starts, counts.data_ptr() + 4 * starts
-    records["sums"], records["capacity"] = sums.data_ptr() + 4 * float_starts, most
     # The clone is aligned to a cache line, as the kernels expect.
-    collections = backend.upload(records).clone()
-    backend.step(
-        abi.Step(group.context.group, address(factor), 0, collections.data_ptr(), 0.0, rule), group.extent, arguments
-    )
-    sizes = collections.cpu().numpy().view(_COLLECTION)["size"]
-    group.context.raise_fault()
-    if (sizes > most).any():
-        raise ValueError("a batch held more ids for a table than its length_per_key said")
-    return [
-        Gradients(
-            ids[start : start + size], counts[start : start + size], sums[first : first + size * dim].view(size, dim)
-        )
-        for start, first, size, dim in np.stack([starts, float_starts, sizes, dims], 1).tolist()
-    ]
+    collections = group.backend.upload(records.ravel()).clone()
+    step = abi.Step(group.context.group, address(factor), 0, collections.data_ptr(), 0.0, rule, records.shape[1])
+    group.backend.step(step, group.extent, arguments)
+    return collections, most
 
 
-def queue_gradients(group: TableGroup, gradients: Sequence[Gradients]) -> QueuedBatch:
-    """A batch for `group.step` or `group.gradient_norm`. They sum the batches of several senders."""
-    if len(gradients) != len(group.storages):
-        raise ValueError(f"got gradients for {len(gradients)} tables, but there are {len(group.storages)}")
+def queue_gradients(
+    group: TableGroup, ids: torch.Tensor, counts: torch.Tensor, lengths: Sequence[int], sums: Sequence[torch.Tensor]
+) -> QueuedBatch:
+    """What `collect` gave one owner, as a batch for `group.step` or `group.gradient_norm`, which take several."""
     with group.session():
         group.begin_call()
-        traces, matrices = [], []
-        for storage, part in zip(group.storages, gradients, strict=True):
-            config, count = storage.config, len(part.ids)
-            if (part.ids.shape, part.counts.shape, part.sums.shape) != ((count,), (count,), (count, config.dim)):
-                raise ValueError(f"gradients of table {config.name!r} must have shape [{count}, {config.dim}]")
-            trace = group.trace_ids(part.ids.to(group.device, torch.int64).contiguous())
-            if config.admit_after > 1 or config.admit_probability < 1:
-                trace = _with_repeats(trace, part.counts.to(group.device))
-            traces.append(trace)
-            matrices.append(as_aligned_float32(part.sums.to(group.device)))
-        return _batch(group, torch.cat(traces), [len(trace) for trace in traces], matrices)
+        trace, matrices = group.trace_ids(ids.to(group.device)), [matrix.to(group.device) for matrix in sums]
+        # The trace numbers its rows across tables, so each matrix is addressed as if it held those before it too.
+        firsts, layout = np.cumsum(lengths) - lengths, _layout(group)
+        plan = layout.apart(lengths, np.array([matrix.data_ptr() for matrix in matrices]) - 4 * firsts * layout.dims)
+        if any(config.admit_after > 1 or config.admit_probability < 1 for config in group.configs):
+            trace, lengths = _with_repeats(trace, counts.to(group.device), lengths)
+        return QueuedBatch(plan, trace, layout.bounds(lengths), matrices, 0, None, lengths)
 
 
 def read_rows(group: TableGroup, ids: torch.Tensor, lengths: Sequence[int], matrices: Sequence[torch.Tensor]) -> None:
@@ -107,7 +105,7 @@ def read_rows(group: TableGroup, ids: torch.Tensor, lengths: Sequence[int], matr
         if len(matrices) == 1:  # a plan that can be used again
             plan, base = layout.side_by_side(lengths[0]), matrices[0].data_ptr()
         else:
-            plan, base = layout.apart(lengths, matrices), 0
+            plan, base = layout.apart(lengths, [matrix.data_ptr() for matrix in matrices]), 0
         group.lookup(plan, Bags(ids), base, abi.kRead, traced=False)
 
 
@@ -136,17 +134,12 @@ def _layout(group: TableGroup) -> Layout:
     return layouts["exchange"]
 
 
-def _batch(
-    group: TableGroup, trace: torch.Tensor, lengths: Sequence[int], matrices: Sequence[torch.Tensor]
-) -> QueuedBatch:
-    layout = _layout(group)
-    return QueuedBatch(layout.apart(lengths, matrices), trace, layout.bounds(lengths), matrices, 0, None, lengths)
-
-
-def _with_repeats(trace: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+def _with_repeats(trace: torch.Tensor, counts: torch.Tensor, lengths: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
     """Admission counts occurrences, so each id gets its others back, with a scale of 0."""
     if len(counts) and not (counts.min() >= 1 and counts.sum() <= MAX_STEP_IDS):
         raise ValueError(f"counts must be 1 or more, and add up to at most {MAX_STEP_IDS:,}")
-    repeats = trace.repeat_interleave(counts - 1, dim=0)
-    repeats.view(torch.float32)[:, abi.Occurrence.scale.offset // 4] = 0
-    return torch.cat([trace, repeats])
+    starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    trace = trace.repeat_interleave(counts, dim=0)
+    scales = trace.view(torch.float32)[:, abi.Occurrence.scale.offset // 4]
+    scales.zero_()[starts[:-1]] = 1
+    return trace, starts[np.cumsum([0, *lengths])].diff().tolist()

@@ -82,11 +82,12 @@ class Layout:
             self._plans[bags] = plan
         return plan
 
-    def apart(self, key_lengths: Sequence[int], matrices: Sequence[torch.Tensor]) -> Plan:
-        """For unpooled keys, and a matrix for each feature."""
+    def apart(self, key_lengths: Sequence[int], addresses: Sequence[int] | np.ndarray) -> Plan:
+        """For unpooled keys, and the address of a matrix for each feature."""
         lengths = np.array(key_lengths, np.int64)
-        addresses = np.array([matrix.data_ptr() for matrix in matrices])
-        return self._plan((np.cumsum(lengths) - lengths)[self.keys], lengths[self.keys], addresses, self.dims)
+        return self._plan(
+            (np.cumsum(lengths) - lengths)[self.keys], lengths[self.keys], np.asarray(addresses), self.dims
+        )
 
     def bounds(self, key_lengths: Sequence[int]) -> torch.Tensor:
         """What a forward pass over keys of these lengths would note."""

@@ -1,10 +1,12 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 
 import gpuemb
 from gpuemb import TableConfig
+from gpuemb.distributed.routing import owner_of
 from gpuemb.nn.module import KEY_SEPARATOR
 from gpuemb.table import exchange
 from tests.engine.support import assert_close, power_law
@@ -20,12 +22,29 @@ def make_batch(device):
     return gpuemb.JaggedBatch(KEYS, power_law(900, 400), torch.full((300,), 3)).to(device)
 
 
-def test_distinct_ids(device):
+@pytest.mark.parametrize("owners", [1, 7])
+def test_each_owner_gets_its_distinct_ids(device, owners):
     module, batch = gpuemb.EmbeddingBagCollection(CONFIGS, device=device), make_batch(device)
-    layout = module.layout_for(KEY_SEPARATOR.join(KEYS))
+    group, layout = module.group, module.layout_for(KEY_SEPARATOR.join(KEYS))
+    batches = [exchange.batch_of_ids(group, layout, batch.values(), batch.length_per_key())]
+    lengths = exchange.count_distinct(group, batches, owners)
+    parcels = [exchange.Parcel(group.backend.empty((int(own.sum()),), torch.int64)) for own in lengths]
+    exchange.collect(group, batches, lengths, parcels)
     a, _, b = batch.values().split(300)
-    found = exchange.distinct_ids(module.group, layout, batch.values(), batch.length_per_key())
-    assert [sorted(ids.tolist()) for ids in found] == [torch.cat([a, b]).unique().tolist(), b.unique().tolist(), []]
+    for owner, (parcel, own) in enumerate(zip(parcels, lengths.tolist(), strict=True)):
+        expected = [ids[owner_of(ids, owners) == owner].unique().tolist() for ids in (torch.cat([a, b]), b, b[:0])]
+        assert [sorted(ids.tolist()) for ids in parcel.ids.split(own)] == expected
+
+
+def sent(batch, sender, receiver, factor):
+    (lengths,) = all_lengths = exchange.count_distinct(sender, [batch], 1)
+    dims, empty = np.array([5, 130, 5]), sender.backend.empty
+    floats = -(-lengths * dims // 4) * 4
+    ids, counts = (empty((int(lengths.sum()),), dtype) for dtype in (torch.int64, torch.int32))
+    sums, starts = empty((int(floats.sum()),), torch.float32), floats.cumsum() - floats
+    exchange.collect(sender, [batch], all_lengths, [exchange.Parcel(ids, counts, sums, starts)], factor)
+    matrices = [sums[start:][: length * dim].view(-1, dim) for start, length, dim in np.c_[starts, lengths, dims]]
+    return exchange.queue_gradients(receiver, ids, counts, lengths.tolist(), matrices)
 
 
 def test_collected_gradients_from_two_senders_train_like_the_batches_themselves(device):
@@ -36,8 +55,7 @@ def test_collected_gradients_from_two_senders_train_like_the_batches_themselves(
             output = sender(make_batch(device)).values()
             output.backward(torch.randn_like(output))
         batches, half = sender.proxy.grad.pending.batches, torch.tensor(0.5, device=device)
-        collected = [exchange.collect_gradients(sender.group, [batch], half) for batch in batches]
-        queued = [exchange.queue_gradients(receiver.group, gradients) for gradients in collected]
+        queued = [sent(batch, sender.group, receiver.group, half) for batch in batches]
         assert_close(receiver.group.gradient_norm(queued, 2), sender.proxy.grad.norm() / 2, 1e-4)
         receiver.group.step(queued, "sgd", {"lr": 0.2}, None)
         optimizer.step()
@@ -47,13 +65,11 @@ def test_collected_gradients_from_two_senders_train_like_the_batches_themselves(
             assert_close(tensor, expected[key], 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("count", "dim", "message"), [(0, 2, "counts must"), (2**31 - 1, 2, "counts must"), (1, 3, "shape")]
-)
-def test_bad_gradients_are_refused(count, dim, message):
-    gradients = exchange.Gradients(torch.tensor([1]), torch.tensor([count], dtype=torch.int32), torch.ones(1, dim))
-    with pytest.raises(ValueError, match=message):
-        exchange.queue_gradients(gpuemb.Embedding(2, admit_after=2).group, [gradients])
+@pytest.mark.parametrize("count", [0, 2**31 - 1])
+def test_bad_counts_are_refused(count):
+    group, counts = gpuemb.Embedding(2, admit_after=2).group, torch.tensor([count], dtype=torch.int32)
+    with pytest.raises(ValueError, match="counts must"):
+        exchange.queue_gradients(group, torch.tensor([1]), counts, [1], [torch.ones(1, 2)])
 
 
 def test_a_wrong_length_per_key_is_refused(emulator):
@@ -61,4 +77,4 @@ def test_a_wrong_length_per_key_is_refused(emulator):
     batch = gpuemb.JaggedBatch(["a", "b"], torch.arange(8), torch.tensor([1, 7]), length_per_key=[7, 1])
     module(batch).values().sum().backward()
     with pytest.raises(ValueError, match="length_per_key"):
-        exchange.collect_gradients(module.group, module.proxy.grad.pending.batches, None)
+        exchange.count_distinct(module.group, module.proxy.grad.pending.batches, 1)
