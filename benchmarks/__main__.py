@@ -10,7 +10,18 @@ import sys
 
 from benchmarks import chart
 
-SUITE = ("step", "corners", "scale", "snapshots", "serving", "parameter_server", "freshness", "train_file")
+SUITE = (
+    "step",
+    "corners",
+    "interfaces",
+    "host_time",
+    "scale",
+    "snapshots",
+    "serving",
+    "parameter_server",
+    "freshness",
+    "train_file",
+)
 
 failed = [name for name in SUITE if subprocess.call([sys.executable, "-m", f"benchmarks.{name}", "--record"])]
 chart.main()

@@ -39,6 +39,8 @@ class Case:
     optimizer: str = "Adagrad"
     dtype: torch.dtype = torch.float32
     max_rows: int | None = None
+    ttl: float | None = None
+    admit_after: int = 1
 
 
 CHANGES: list[dict[str, Any]] = [
@@ -57,7 +59,9 @@ CHANGES: list[dict[str, Any]] = [
     *({"mode": mode} for mode in ("mean", "max")),
     {"weighted": True},
     *({"optimizer": name} for name in OPTIMIZERS if name != "Adagrad"),
-    *({"dtype": dtype} for dtype in (torch.float16, torch.bfloat16)),
+    *({"dtype": dtype} for dtype in (torch.float16, torch.bfloat16, torch.int8)),
+    {"ttl": 3600},
+    {"pattern": "all new", "admit_after": 2},
     {"pattern": "all new", "max_rows": 500_000},
 ]
 
@@ -76,11 +80,14 @@ def ids_of(case: Case, rows: torch.Tensor) -> torch.Tensor:
 
 
 def module_calls(case: Case, trains: bool, device: torch.device) -> Calls:
-    weight = torch.randn(case.rows, case.dim, device=device).to(case.dtype).float()
+    weight = (10 * torch.randn(case.rows, case.dim, device=device)).to(case.dtype).float() / 16
+    if case.dtype == torch.int8:
+        weight[:, 0] = 127 / 16  # so that the rows' scale holds them exactly
     kind, options = ("EmbeddingBag", {"mode": case.mode}) if case.ids_per_bag else ("Embedding", {})
     theirs = getattr(torch.nn, kind).from_pretrained(weight, False, sparse=case.mode != "max", **options)
+    retention = {"max_rows": case.max_rows, "ttl": case.ttl, "admit_after": case.admit_after}
     ours = getattr(gpuemb, kind).from_pretrained(
-        weight, False, ids=ids_of(case, torch.arange(case.rows)), dtype=case.dtype, max_rows=case.max_rows, **options
+        weight, False, ids=ids_of(case, torch.arange(case.rows)), dtype=case.dtype, **retention, **options
     )
     rows = [row_numbers(case, batch).to(device) for batch in range(BATCHES)]
     ids = [ids_of(case, part) for part in rows]
@@ -118,32 +125,83 @@ def collection_calls(tables: int, trains: bool, device: torch.device) -> Calls:
     return lambda index: ours(index % BATCHES), lambda index: theirs(index % BATCHES)
 
 
+def sequence_calls(tables: int, trains: bool, device: torch.device) -> Calls:
+    keys, weights = [f"f{index}" for index in range(tables)], torch.randn(tables, 3000, 24, device=device)
+    ours = gpuemb.EmbeddingCollection([gpuemb.TableConfig(key, 24) for key in keys], device=device)
+    for table, weight in zip(ours.tables.values(), weights, strict=True):
+        table.write(raw_ids(torch.arange(3000)), weight)
+    theirs = torch.nn.ModuleList(torch.nn.Embedding.from_pretrained(one, False, sparse=True) for one in weights)
+    rows = torch.randint(3000, (tables, 96), device=device)
+    batch = gpuemb.JaggedBatch(keys, raw_ids(rows).view(-1), torch.full((32 * tables,), 3, device=device))
+    forwards = [
+        lambda: [part.values() for part in ours(batch).values()],
+        lambda: [table(own) for table, own in zip(theirs, rows, strict=True)],
+    ]
+    torch.testing.assert_close(forwards[0](), forwards[1]())
+    gradients = [torch.randn(96, 24, device=device) for _ in keys]
+
+    def step(forward: Callable[[], list[torch.Tensor]], optimizer: torch.optim.Optimizer, _: int) -> None:
+        with torch.set_grad_enabled(trains):
+            outputs = forward()
+        if trains:
+            torch.autograd.backward(outputs, gradients)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    optimizers = gpuemb.optim.Adagrad(ours, lr=0.01), torch.optim.Adagrad(theirs.parameters(), lr=0.01)
+    return partial(step, forwards[0], optimizers[0]), partial(step, forwards[1], optimizers[1])
+
+
 def table_calls(method: str, size: int, device: torch.device) -> Calls:
-    case = Case(ids=size, pattern="uniform")
+    """torch's table has a flag and a time beside each row."""
+    case = Case(ids=size, pattern="uniform", ttl=3600 if method == "expire" else None)
     weight, values = torch.randn(case.rows, case.dim, device=device), torch.randn(size, case.dim, device=device)
-    table = gpuemb.Embedding.from_pretrained(weight, ids=raw_ids(torch.arange(case.rows))).table
+    is_used, touched = torch.ones(case.rows, dtype=torch.bool, device=device), torch.ones(case.rows, device=device)
+    table = gpuemb.Embedding.from_pretrained(weight, ids=raw_ids(torch.arange(case.rows)), ttl=case.ttl).table
     rows = [row_numbers(case, batch).to(device) for batch in range(BATCHES)]
     ids = [raw_ids(part) for part in rows]
-    if method == "read":
-        return lambda index: table.read(ids[index % BATCHES]), lambda index: weight.index_select(
-            0, rows[index % BATCHES]
-        )
-    return lambda index: table.write(ids[index % BATCHES], values), lambda index: weight.index_put_(
-        (rows[index % BATCHES],), values
-    )
+    ours, theirs = {
+        "read": (table.read, partial(weight.index_select, 0)),
+        "write": (lambda ids: table.write(ids, values), lambda rows: weight.index_put_((rows,), values)),
+        "contains": (table.contains, partial(is_used.index_select, 0)),
+        "erase and write": (
+            lambda ids: (table.erase(ids), table.write(ids, values)),
+            lambda rows: (weight.index_fill_(0, rows, 0), weight.index_put_((rows,), values)),
+        ),
+        "len": (lambda _: len(table), lambda _: int(is_used.count_nonzero())),
+        "ids": (lambda _: table.ids(), lambda _: is_used.nonzero()),
+        "expire": (lambda _: table.expire(), lambda _: (touched < 0).nonzero()),
+    }[method]
+    return lambda index: ours(ids[index % BATCHES]), lambda index: theirs(rows[index % BATCHES])
 
 
 def all_cases() -> Iterator[tuple[str, bool, Callable[[torch.device], Calls]]]:
     for trains, action in ((True, "step"), (False, "lookup")):
         for change in CHANGES:
-            if trains or not {"optimizer", "max_rows"} & change.keys():
+            if change.get("dtype") != torch.int8 if trains else not {"optimizer", "max_rows"} & change.keys():
                 name = ", ".join(f"{key}={value}" for key, value in change.items()) or "usual"
                 yield f"{action}: {name}", trains, partial(module_calls, replace(Case(), **change), trains)
         for tables in (1, 1000):
             yield f"{action}: tables={tables}", trains, partial(collection_calls, tables, trains)
-    for method in ("read", "write"):
+            yield f"{action}: tables={tables}, unpooled", trains, partial(sequence_calls, tables, trains)
+    for method in ("read", "write", "contains", "erase and write"):
         for size in (1, 1_000_000):
             yield f"{method}: ids={size}", False, partial(table_calls, method, size)
+    for method in ("len", "ids", "expire"):
+        yield method, False, partial(table_calls, method, 1)
+
+
+def measure(pair: Calls, trains: bool, device: torch.device) -> dict[str, float]:
+    calls = dict(zip(("gpuemb", "torch"), pair, strict=True))
+    slowest = max(min(time_calls(call, 1, device) for _ in range(2)) for call in calls.values())
+    times = compare(calls, min(max(round(30 / slowest), 1), 500), device, 3 if slowest > 200 else 9)
+    ours, theirs = times["gpuemb"]["ms"], times["torch"]["ms"]
+    return {"ms": ours, "torch_ms": theirs, "of_allowed": ours / (theirs if trains else 2 * theirs + 0.03)}
+
+
+def print_worst_first(results: dict[str, dict[str, float]]) -> None:
+    for name, result in sorted(results.items(), key=lambda item: -item[1]["of_allowed"]):
+        print(f"{name:52} " + "{ms:9.3f} ms, torch {torch_ms:9.3f}: {of_allowed:.2f} of allowed".format(**result))
 
 
 def main() -> None:
@@ -156,17 +214,9 @@ def main() -> None:
     for name, trains, build in all_cases():
         if options.texts and not any(text in name for text in options.texts):
             continue
-        calls = dict(zip(("gpuemb", "torch"), build(options.device), strict=True))
-        slowest = max(min(time_calls(call, 1, options.device) for _ in range(2)) for call in calls.values())
-        times = compare(calls, min(max(round(30 / slowest), 1), 500), options.device, 3 if slowest > 200 else 5)
-        ours, theirs = times["gpuemb"]["ms"], times["torch"]["ms"]
-        results[name] = {"ms": ours, "torch_ms": theirs, "of_allowed": ours / (theirs if trains else 2 * theirs + 0.03)}
-        del calls
+        results[name] = measure(build(options.device), trains, options.device)
         gc.collect()
-    for name, result in sorted(results.items(), key=lambda item: -item[1]["of_allowed"]):
-        print(
-            f"{name:52} {result['ms']:9.3f} ms, torch {result['torch_ms']:9.3f}: {result['of_allowed']:.2f} of allowed"
-        )
+    print_worst_first(results)
     if options.record:
         record("corners", results, options.device)
 

@@ -4,7 +4,7 @@
 
 Each run is a fresh process, timed from start to exit, that reads the file, trains one epoch on the first 80%
 and scores the rest. `pandas` is the usual recipe: the default parser and a sparse table for each feature.
-`pandas_tuned` has its best settings: the Arrow parser, one table for all features, gpuemb's malloc options.
+`pandas_tuned` has its best settings: the Arrow parser, one table for all features, gpuemb's memory settings.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import torch
 
 from benchmarks.timing import record
 from benchmarks.workloads import CRITEO_SIZES
-from gpuemb.cli.allocator import keep_freed_memory
+from gpuemb.cli.allocator import collect_garbage_rarely, keep_freed_memory
 from gpuemb.data.layout import FORMATS
 from gpuemb.data.synthetic import power_law
 from gpuemb.models import DeepFM, ModelSpec
@@ -64,6 +64,7 @@ def train_with_pandas(path: Path, tuned: bool) -> dict[str, Any]:
 
     if tuned:
         keep_freed_memory()
+        collect_garbage_rarely()
     frame = pd.read_csv(path, sep="\t", names=CRITEO.columns, engine="pyarrow" if tuned else "c")
     labels = torch.tensor(frame[CRITEO.label].to_numpy(np.float32))
     dense = torch.tensor(np.ascontiguousarray(frame[CRITEO.dense].to_numpy(np.float32)))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import typer
 
 from gpuemb import __version__
-from gpuemb.cli.allocator import keep_freed_memory
+from gpuemb.cli.allocator import collect_garbage_rarely, keep_freed_memory
 from gpuemb.cli.demo import demo
 from gpuemb.cli.doctor import doctor
 from gpuemb.cli.inspect import inspect
@@ -39,4 +39,5 @@ def main() -> None:
     # Unwinding, unlike the default, removes scratch files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     keep_freed_memory()
+    collect_garbage_rarely()
     app(prog_name="gpuemb")

@@ -1,6 +1,7 @@
-"""A process-wide setting, which the command line may change and the library must not."""
+"""Process-wide settings for memory, which the command line may change and the library must not."""
 
 import ctypes
+import gc
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
@@ -12,6 +13,11 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def collect_garbage_rarely() -> None:
+    """Importing torch makes a million objects that live for good. The collector would search them again and again."""
+    gc.set_threshold(50_000)
 
 
 def keep_message_memory() -> None:

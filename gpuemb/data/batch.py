@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 
 import gpuemb
+from gpuemb.data.cells import is_filled
 
 
 @dataclass(frozen=True)
@@ -68,4 +69,5 @@ def _bags(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """All the ids of a column end to end, and how many each row has."""
     if pa.types.is_list(column.type):
         return column.flatten().to_numpy(), column.value_lengths().to_numpy()
-    return column.drop_null().to_numpy(), column.is_valid().to_numpy(zero_copy_only=False)
+    filled = is_filled(column)
+    return np.frombuffer(column.buffers()[1], np.int64, len(column), 8 * column.offset)[filled], filled

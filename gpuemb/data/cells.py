@@ -18,6 +18,15 @@ def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
+def is_filled(cells: pa.Array) -> np.ndarray:
+    """Arrow's own conversion reads one bit at a time."""
+    if cells.null_count in (0, len(cells)):
+        return np.full(len(cells), not cells.null_count)
+    mask = cells.is_valid()
+    bits = np.unpackbits(np.frombuffer(mask.buffers()[1], np.uint8), count=mask.offset + len(mask), bitorder="little")
+    return bits[mask.offset :].view(bool)
+
+
 def refuse(cells: pa.Array, row: int, problem: str) -> NoReturn:
     value = cells[row].as_py()
     raise CellError(row, f"{'an empty cell' if value is None else repr(value)[:80]} {problem}")
@@ -94,7 +103,7 @@ def to_ids(cells: pa.Array) -> pa.Array:
     offsets = np.frombuffer(offset_bytes, np.int64, len(text) + 1, 8 * text.offset)
     present = offsets[1:] > offsets[:-1]
     if text.null_count:
-        present &= text.is_valid().to_numpy(zero_copy_only=False)
+        present &= is_filled(text)
     return _nullable(hash_packed(memoryview(data), offsets), present)
 
 
@@ -109,7 +118,7 @@ def to_bags(cells: pa.Array) -> pa.Array:
         ids = to_ids(items)
     except CellError as error:
         raise CellError(int(rows[error.row]), str(error)) from None
-    lengths = np.bincount(rows[ids.is_valid().to_numpy(zero_copy_only=False)], minlength=len(cells))
+    lengths = np.bincount(rows[is_filled(ids)], minlength=len(cells))
     return pa.ListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]).astype(np.int32), ids.drop_null())
 
 

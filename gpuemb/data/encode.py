@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from gpuemb.data.cells import to_bags, to_dense, to_ids, to_rates
+from gpuemb.data.cells import is_filled, to_bags, to_dense, to_ids, to_rates
 from gpuemb.data.errors import CellError, DataError, in_column
 from gpuemb.data.layout import Layout
 from gpuemb.data.readers import Chunk, open_reader
@@ -54,7 +54,7 @@ class Encoder:
         try:
             columns = chunk.parse()
             if all(cells.null_count for cells in columns.values()):
-                filled = [cells.is_valid().to_numpy(zero_copy_only=False) for cells in columns.values()]
+                filled = [is_filled(cells) for cells in columns.values()]
                 kept = np.flatnonzero(np.any(filled, axis=0))
                 columns = {name: cells.take(kept) for name, cells in columns.items()}
             return self.encode(columns) if any(map(len, columns.values())) else None

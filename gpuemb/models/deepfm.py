@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from gpuemb.models.interactions import fm_interaction
-from gpuemb.models.layers import mlp
+from gpuemb.models.layers import Linear, mlp
 
 
 class DeepFM(nn.Module):
@@ -15,8 +15,8 @@ class DeepFM(nn.Module):
     def __init__(self, fields: int, dim: int, dense_width: int, hidden: Sequence[int]) -> None:
         super().__init__()
         # Two first layers, added, because concatenating their inputs would copy the embeddings.
-        self.from_embeddings = nn.Linear(fields * dim, hidden[0])
-        self.from_dense = nn.Linear(dense_width, hidden[0], bias=False) if dense_width else None
+        self.from_embeddings = Linear(fields * dim, hidden[0])
+        self.from_dense = Linear(dense_width, hidden[0], bias=False) if dense_width else None
         self.deep = mlp([*hidden, 1])
 
     def forward(self, embeddings: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:

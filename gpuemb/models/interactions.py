@@ -1,4 +1,6 @@
-"""Feature interactions: a fused Triton kernel on the GPU, the same math as a torch expression on the CPU."""
+"""Feature interactions: a fused Triton kernel on the GPU, the same math in torch on the CPU."""
+
+from typing import Any
 
 import torch
 
@@ -13,8 +15,24 @@ def fm_interaction(x: torch.Tensor) -> torch.Tensor:
         from gpuemb.triton_kernels import fm
 
         return fm.fm_interaction(x)
-    total = x.sum(1)
-    return total[:, 0] + 0.5 * (total * total - (x * x).sum(1))[:, 1:].sum(1)
+    return _FactorizationMachine.apply(x)
+
+
+class _FactorizationMachine(torch.autograd.Function):
+    """Left to autograd, it would write five tensors as large as `x`. This writes one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x)
+        total = x.sum(1)
+        squares = torch.linalg.vector_norm(x.flatten(1), dim=1).square() - x[:, :, 0].square().sum(1)
+        return total[:, 0] + 0.5 * (total[:, 1:].square().sum(1) - squares)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        (x,) = ctx.saved_tensors
+        gradient, is_factor = gradient[:, None, None], torch.arange(x.shape[2], device=x.device) > 0
+        return torch.addcmul(gradient * x.sum(1, keepdim=True).where(is_factor, 1), x, -gradient * is_factor)
 
 
 def dot_interaction(x: torch.Tensor) -> torch.Tensor:

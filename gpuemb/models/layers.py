@@ -6,10 +6,23 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+_MANY_PRODUCTS = 1 << 25
+
+
+class Linear(nn.Linear):
+    """Large products on a CPU run as convolutions, and so in oneDNN: on AMD processors, MKL takes twice as long."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.is_cuda or torch.compiler.is_compiling() or input.numel() * self.out_features < _MANY_PRODUCTS:
+            return super().forward(input)
+        image = input.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        output = nn.functional.conv2d(image, self.weight[:, :, None, None], self.bias)
+        return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_features)
+
 
 def mlp(widths: Sequence[int]) -> nn.Sequential:
     """Linear layers from `widths[0]` inputs to `widths[-1]` outputs, with a ReLU between each two."""
-    layers = [layer for sizes in pairwise(widths) for layer in (nn.ReLU(), nn.Linear(*sizes))]
+    layers = [layer for sizes in pairwise(widths) for layer in (nn.ReLU(), Linear(*sizes))]
     return nn.Sequential(*layers[1:])
 
 

@@ -278,8 +278,14 @@ def test_without_a_header_a_closing_separator_is_dropped_and_a_title_is_named(tm
         read(FORMATS["movielens"], write(tmp_path, "Ratings\n" + rows))
 
 
-@pytest.mark.parametrize(("other", "warns"), [("980", True), ("0.125", False), ("1.5", False), ("1200", False)])
-def test_thousands_points_bring_a_warning(tmp_path, caplog, other, warns):
-    path = write(tmp_path, "y;id;price\n" + "1;1;1.224\n" * 5 + f"0;2;{other}\n")
-    read(Layout("y", ["id"], ["price"]), path)
-    assert ("'1.224' is read as a fraction" in caplog.text) == warns
+@pytest.mark.parametrize("other", ["980", "0.125", "1.5", "1200"])
+def test_points_that_may_separate_thousands_are_refused(tmp_path, other):
+    path, layout = (
+        write(tmp_path, "y;id;price\n" + "1;1;1.224\n" * 5 + f"0;2;{other}\n"),
+        Layout("y", ["id"], ["price"]),
+    )
+    if other == "980":
+        with pytest.raises(DataError, match=r"is '1\.224' a fraction"):
+            read(layout, path)
+    else:
+        assert read(layout, path)["dense0"][0] == pytest.approx(1.224)

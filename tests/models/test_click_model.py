@@ -6,7 +6,7 @@ import torch
 
 import gpuemb
 from gpuemb.models import ClickModel, ModelSpec
-from gpuemb.models.layers import DenseInputs
+from gpuemb.models.layers import DenseInputs, Linear
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NAN = float("nan")
@@ -62,3 +62,12 @@ def test_dense_inputs_standardise_and_flag():
     expected[:3, 0] = (logs - logs.mean()) / logs.std(correction=0)
     torch.testing.assert_close(scaled, expected)
     assert torch.equal(flags.bool(), raw.isnan())
+
+
+@pytest.mark.parametrize(("shape", "bias"), [((2000, 300), True), ((2, 1000, 300), False)])
+def test_a_large_linear_layer_matches_torchs(shape, bias):
+    layer, x = Linear(300, 70, bias=bias), torch.randn(shape, requires_grad=True)
+    results = []
+    for output in (layer(x), torch.nn.Linear.forward(layer, x)):
+        results.append([output, *torch.autograd.grad(output.sin().sum(), [x, *layer.parameters()])])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)

@@ -1,6 +1,5 @@
 """CSV, TSV and their relatives. Arrow parses the chunks; this file cuts them and explains what is wrong."""
 
-import logging
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -19,7 +18,6 @@ from gpuemb.data.readers.text import LONGEST_RECORD, TextFile
 
 _UNIT_SEPARATOR = "\x1f"  # stands in for `::`, since Arrow splits on one character
 _FEWEST_SIGNS = 5
-_log = logging.getLogger(__name__)
 
 
 class DelimitedReader:
@@ -116,10 +114,10 @@ class DelimitedReader:
             raise DataError(f"{self.path}, after line {first_line}: {error}") from None
         columns = {name: table[names[index]].combine_chunks() for name, index in self._positions.items()}
         if first_line == self._dialect.lines_above_data + 1:
-            self._warn_of_thousands_points(columns)
+            self._refuse_thousands_points(columns)
         return {name: _trim(cells) for name, cells in columns.items()} if " " in text else columns
 
-    def _warn_of_thousands_points(self, columns: Columns) -> None:
+    def _refuse_thousands_points(self, columns: Columns) -> None:
         """Fractions seldom all have three digits, none below 1, in a column whose other numbers are whole and small."""
         for name in self._dense:
             cells = columns[name].drop_null()
@@ -127,8 +125,10 @@ class DelimitedReader:
             if len(pointed) < _FEWEST_SIGNS:
                 continue
             if 0 < len(cells) - len(pointed) == pc.match_substring_regex(cells, r"^-?\d{1,3}$").true_count:
-                advice = "%s: in column %r, %r is read as a fraction; if the point separates thousands, remove it"
-                _log.warning(advice, self.path, name, pointed[0].as_py())
+                raise DataError(
+                    f"{self.path}, column {name!r}: is {pointed[0].as_py()!r} a fraction, or does the point separate "
+                    "thousands? Remove such points, or give the fractions a fourth digit"
+                )
 
     def _locate(self, text: str, first_line: int, row: int) -> str:
         return f"{self.path}, line {self._row_lines(text, first_line)[row]}"
