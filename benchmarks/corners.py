@@ -18,7 +18,7 @@ import torch
 
 import gpuemb
 from benchmarks.contestants import Gpuemb, TorchSparse
-from benchmarks.timing import compare, record, time_calls
+from benchmarks.timing import compare, first_touch_bandwidth, record, time_calls
 from benchmarks.workloads import Workload, make_batches, power_law_ranks, raw_ids, scrambled
 
 Calls = tuple[Callable[[int], object], Callable[[int], object]]
@@ -160,7 +160,7 @@ def table_calls(method: str, size: int, device: torch.device) -> Calls:
     table = gpuemb.Embedding.from_pretrained(weight, ids=raw_ids(torch.arange(case.rows)), ttl=case.ttl).table
     rows = [row_numbers(case, batch).to(device) for batch in range(BATCHES)]
     ids = [raw_ids(part) for part in rows]
-    ours, theirs = {
+    methods: dict[str, Any] = {
         "read": (table.read, partial(weight.index_select, 0)),
         "write": (lambda ids: table.write(ids, values), lambda rows: weight.index_put_((rows,), values)),
         "contains": (table.contains, partial(is_used.index_select, 0)),
@@ -171,7 +171,8 @@ def table_calls(method: str, size: int, device: torch.device) -> Calls:
         "len": (lambda _: len(table), lambda _: int(is_used.count_nonzero())),
         "ids": (lambda _: table.ids(), lambda _: is_used.nonzero()),
         "expire": (lambda _: table.expire(), lambda _: (touched < 0).nonzero()),
-    }[method]
+    }
+    ours, theirs = methods[method]
     return lambda index: ours(ids[index % BATCHES]), lambda index: theirs(rows[index % BATCHES])
 
 
@@ -217,8 +218,10 @@ def main() -> None:
         results[name] = measure(build(options.device), trains, options.device)
         gc.collect()
     print_worst_first(results)
+    first_touch = first_touch_bandwidth()
+    print(f"unused host memory arrives at {first_touch / 1e9:.1f} GB/s")
     if options.record:
-        record("corners", results, options.device)
+        record("corners", {**results, "first_touch_bytes_per_s": first_touch}, options.device)
 
 
 if __name__ == "__main__":

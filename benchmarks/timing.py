@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gpuemb.kernels.host_memory import map_pages
+
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -45,6 +47,12 @@ def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written a second, by a copy of 1 GiB."""
     source, target = (torch.ones(1 << 28, device=device) for _ in range(2))
     return 2 * source.nbytes / compare({"copy": lambda _: target.copy_(source)}, 2, device, 3)["copy"]["ms"] * 1000
+
+
+def first_touch_bandwidth() -> float:
+    """Bytes a second at which the machine supplies host memory that was never used, which bounds a table's growth."""
+    pages = [torch.from_numpy(map_pages(1 << 28)) for _ in range(8)]
+    return pages[0].nbytes / statistics.median(time_calls(one.fill_, 1, one.device) for one in pages) * 1000
 
 
 def machine(device: torch.device) -> dict[str, Any]:

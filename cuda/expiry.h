@@ -6,9 +6,9 @@
 namespace gpuemb {
 
 // For each of `ids`.
-GPUEMB_FN void erase_ids(const Items& items, i64 item) {
+GPUEMB_FN void erase_ids(const Items& items, i64 item, u64 value) {
   const Table& table = items.group.tables[items.table];
-  if (u64* entry = find(table, items.ids[item])) remove_entry(table, entry);
+  if (u64* entry = value ? find(table, items.ids[item]) : nullptr) remove_entry(table, entry);
 }
 
 GPUEMB_FN void sweep_block(const Table& table, u32 first_row, i64 now) {

@@ -7,8 +7,8 @@
 namespace gpuemb {
 
 // For each of `ids`: its live row, in `rows`.
-GPUEMB_FN void find_rows(const Items& items, i64 item) {
-  items.rows[item] = find_live_row(items.group.tables[items.table], items.ids[item], items.group.moment.now);
+GPUEMB_FN void find_rows(const Items& items, i64 item, u64 value) {
+  items.rows[item] = live_row(items.group.tables[items.table], value, items.group.moment.now);
 }
 
 GPUEMB_FN u32 blocks_in_run(const Table& table, i64 run) {

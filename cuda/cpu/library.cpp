@@ -16,6 +16,20 @@ bool run_items(i64 count, i64 task_items, int threads, Run run) {
 }
 
 template <class Run>
+bool find_items(const Items& items, i64 count, int threads, Run run) {
+  const Table table = items.group.tables[items.table];
+  return run_items((count + kRun - 1) / kRun, 4, threads, [&](i64 number) {
+    const i64 first = number * kRun;
+    const int length = lesser<i64>(kRun, count - first);
+    const u64* ids = items.ids + first;
+    u64 values[kRun];
+    find_run(table, length, [&](int index) { return ids[index]; }, values);
+    if (table.ttl_ms) prefetch_headers(table, length, values);
+    for (int index = 0; index < length; ++index) run(first + index, values[index]);
+  });
+}
+
+template <class Run>
 bool place_items(const Items& items, i64 count, int threads, Run run) {
   // Long tasks keep threads on different pages of a new index, which they fault in.
   const i64 length = std::clamp<i64>(count / (2 * threads), 1 << 10, 1 << 15);
@@ -61,4 +75,8 @@ GPUEMB_EXPORT gpuemb_evict(const Items* items, int threads) {
   GPUEMB_EXPORT gpuemb_##name(const Items* items, i64 count, int threads) {                                          \
     return place_items(*items, count, threads, [&](i64 item, Inserter& inserter) { name(*items, item, inserter); }); \
   }
-GPUEMB_ITEM_KERNELS(GPUEMB_ITEM, GPUEMB_ROW, GPUEMB_PLACING)
+#define GPUEMB_FINDING(name)                                                                            \
+  GPUEMB_EXPORT gpuemb_##name(const Items* items, i64 count, int threads) {                             \
+    return find_items(*items, count, threads, [&](i64 item, u64 value) { name(*items, item, value); }); \
+  }
+GPUEMB_ITEM_KERNELS(GPUEMB_ITEM, GPUEMB_ROW, GPUEMB_FINDING, GPUEMB_PLACING)

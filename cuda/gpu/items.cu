@@ -19,7 +19,14 @@ using namespace gpuemb;
     for (i64 item = thread_number(); item < count; item += thread_count())                                     \
       name(items, item, [&](const Table& table, u64 id, u64 value) { place(items.group, table, id, value); }); \
   }
-GPUEMB_ITEM_KERNELS(GPUEMB_ITEM, GPUEMB_ROW, GPUEMB_PLACING)
+#define GPUEMB_FINDING(name)                                                     \
+  GPUEMB_KERNEL gpuemb_##name(const Items items, i64 count) {                    \
+    for (i64 item = thread_number(); item < count; item += thread_count()) {     \
+      const u64* entry = find(items.group.tables[items.table], items.ids[item]); \
+      name(items, item, entry ? atomic_load(entry) : 0);                         \
+    }                                                                            \
+  }
+GPUEMB_ITEM_KERNELS(GPUEMB_ITEM, GPUEMB_ROW, GPUEMB_FINDING, GPUEMB_PLACING)
 
 // One block for each table.
 GPUEMB_KERNEL gpuemb_evict(const Items items) {

@@ -19,14 +19,13 @@ def fm_interaction(x: torch.Tensor) -> torch.Tensor:
 
 
 class _FactorizationMachine(torch.autograd.Function):
-    """Left to autograd, it would write five tensors as large as `x`. This writes one."""
+    """Left to autograd, the backward pass would write four tensors as large as `x`. This one writes one."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x)
         total = x.sum(1)
-        squares = torch.linalg.vector_norm(x.flatten(1), dim=1).square() - x[:, :, 0].square().sum(1)
-        return total[:, 0] + 0.5 * (total[:, 1:].square().sum(1) - squares)
+        return total[:, 0] + 0.5 * (total * total - (x * x).sum(1))[:, 1:].sum(1)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:

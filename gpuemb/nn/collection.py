@@ -130,12 +130,12 @@ class EmbeddingCollection(_Collection):
     def forward(self, batch: JaggedBatch) -> dict[str, JaggedRows]:
         keys, ids, lengths, bags = self._unpack(batch)
         key_lengths = _checked_key_lengths(batch.length_per_key(), keys, ids)
-        if not lengths.is_cuda and not torch.compiler.is_compiling() and bags and lengths.min() < 0:
+        if not lengths.is_cuda and not torch.compiler.is_compiling() and bags and lengths.min().item() < 0:
             raise ValueError("lengths must not be negative")
         read = self._key_positions(keys)
         rows = [key_lengths[position] for position in read]
         outputs = self._lookup(ids, None, None, _joined(keys), BY_KEYS, key_lengths, rows, self._dims)
-        key_bags, weights = lengths.view(len(keys), bags).unbind(), batch.weights_or_none()
+        key_bags, weights = lengths.view(-1).split_with_sizes([bags] * len(keys)), batch.weights_or_none()
         key_weights = [None] * len(keys) if weights is None else weights.split(key_lengths)
         return {
             name: JaggedRows(output, key_bags[position], key_weights[position])

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-import numpy as np
+import orjson
 
 from gpuemb.serving.service import MODEL_VERSION
 from gpuemb.serving.tensors import (
@@ -75,21 +75,21 @@ class Exchange:
         """The body, and the length of its JSON if raw tensors follow."""
         outputs, tails = [], []
         for name, values in reply.outputs.items():
-            output: dict[str, Any] = {"name": name, "datatype": DATATYPES[values.dtype], "shape": values.shape}
+            output: dict[str, Any] = {"name": _text(name), "datatype": DATATYPES[values.dtype], "shape": values.shape}
             if self._is_binary.get(name, self._all_binary):
                 tails.append(values.tobytes())
                 output["parameters"] = {"binary_data_size": values.nbytes}
             else:
-                output["data"] = _json_values(values.ravel())
+                output["data"] = values.ravel()
             outputs.append(output)
         header = {
-            "model_name": request.model,
+            "model_name": _text(request.model),
             "model_version": MODEL_VERSION,
-            **({"id": request.id} if request.id else {}),
+            **({"id": _text(request.id)} if request.id else {}),
             "parameters": {"version": reply.version},
             "outputs": outputs,
         }
-        text = json.dumps(header).encode()
+        text = orjson.dumps(header, option=orjson.OPT_SERIALIZE_NUMPY)  # NaN and infinity become null
         return b"".join([text, *tails]), len(text) if tails else None
 
 
@@ -118,7 +118,6 @@ def _pack(spec: TensorSpec, values: list[Any]) -> bytes:
     return pack_texts(text.encode() for text in values) if spec.datatype == TEXT else pack_numbers(spec, values)
 
 
-def _json_values(values: np.ndarray) -> list[Any]:
-    """JSON has no NaN or infinity, so they go as null."""
-    finite = np.isfinite(values)
-    return (values if finite.all() else np.where(finite, values, np.array(None))).tolist()
+def _text(text: str) -> orjson.Fragment:
+    """orjson refuses the lone surrogates that JSON allows."""
+    return orjson.Fragment(json.dumps(text))

@@ -46,15 +46,17 @@ class Layout:
                 rows.append((reading.shared_table, reading.mode, source))
         if len(rows) > MAX_FEATURES:
             raise ValueError(f"a collection reads at most {MAX_FEATURES:,} features, got {len(rows):,}")
-        self._template = template = np.zeros(len(rows), _FEATURE)
+        template = np.zeros(len(rows), _FEATURE)
+        self._words = template.view(np.int64).reshape(len(rows), -1)  # quicker to copy and fill than records
         template["table"], template["mode"], template["source"] = np.array(rows).T
         template["shadow"][: len(readings)] = shadows
+        self._sources = template["source"].astype(np.int64)
         self.keys = np.array([reading.key for reading in readings])
         self.dims = np.array([reading.dim for reading in readings])
         self.tables = template["table"][: len(readings)].astype(np.int64)
         self.layers_of = template["layer"]
         uses: Counter[int] = Counter()
-        for index, key in enumerate(self.keys[template["source"]].tolist()):
+        for index, key in enumerate(self.keys[self._sources].tolist()):
             self.layers_of[index] = uses[key]
             uses[key] += 1
         self.feature_count, self.layers = len(rows), max(uses.values())
@@ -85,9 +87,7 @@ class Layout:
     def apart(self, key_lengths: Sequence[int], addresses: Sequence[int] | np.ndarray) -> Plan:
         """For unpooled keys, and the address of a matrix for each feature."""
         lengths = np.array(key_lengths, np.int64)
-        return self._plan(
-            (np.cumsum(lengths) - lengths)[self.keys], lengths[self.keys], np.asarray(addresses), self.dims
-        )
+        return self._plan((lengths.cumsum() - lengths)[self.keys], lengths[self.keys], np.asarray(addresses), self.dims)
 
     def bounds(self, key_lengths: Sequence[int]) -> torch.Tensor:
         """What a forward pass over keys of these lengths would note."""
@@ -98,15 +98,10 @@ class Layout:
         return self._backend.upload(bounds).view(torch.int64)
 
     def _plan(self, first_bags: np.ndarray, bags: np.ndarray, offsets: np.ndarray, strides: np.ndarray) -> Plan:
-        features = self._template.copy()
-        for name, values in [
-            ("first_bag", first_bags),
-            ("bags", bags),
-            ("offset", offsets),
-            ("stride", strides),
-        ]:
-            features[name] = values[features["source"]]
-        return Plan(self, self._backend.upload(features), int(bags.max()))
+        features = self._words.copy()
+        for column, values in enumerate((first_bags, bags, offsets, strides)):  # the first fields of abi.Feature
+            features[:, column] = values[self._sources]
+        return Plan(self, self._backend.upload(features.ravel()), max(bags.tolist()))
 
 
 @dataclass

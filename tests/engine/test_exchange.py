@@ -1,4 +1,6 @@
 import copy
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from gpuemb import TableConfig
 from gpuemb.distributed.routing import owner_of
 from gpuemb.nn.module import KEY_SEPARATOR
 from gpuemb.table import exchange
+from gpuemb.table.borrowed import BorrowedTables, Loan
 from tests.engine.support import assert_close, power_law
 
 KEYS = ["a", "unused", "b"]
@@ -78,3 +81,31 @@ def test_a_wrong_length_per_key_is_refused(emulator):
     module(batch).values().sum().backward()
     with pytest.raises(ValueError, match="length_per_key"):
         exchange.count_distinct(module.group, module.proxy.grad.pending.batches, 1)
+
+
+def test_borrowed_rows_are_read_in_place_even_with_no_hbm_to_spare(device, monkeypatch):
+    configs = [TableConfig("a", 4, seed=1), TableConfig("b", 3, dtype=torch.bfloat16, seed=2)]
+    monkeypatch.setattr(type(gpuemb.Embedding(1, device=device).group.backend), "spare_hbm", lambda _: 0)
+    module, rows = gpuemb.EmbeddingCollection(configs, device=device), torch.arange(24.0, device=device)
+    batch = gpuemb.JaggedBatch(["a", "b"], torch.tensor([7, 8, 9, 7, 8, 9]), torch.tensor([3, 3])).to(device)
+    expected = {key: part.values().detach() for key, part in module(batch).items()}
+    found = torch.tensor([1, 0, 1], dtype=torch.uint8)
+    loans = [
+        Loan(torch.tensor([9, 8, 8]), [2, 1], found, rows[:12], [0, 8]),
+        Loan(torch.tensor([7, 9, 7]), [1, 2], found, rows[12:], [0, 4]),
+    ]
+    with BorrowedTables(module.group, loans).in_place():
+        actual = {key: part.values() for key, part in module(batch).items()}
+    expected["a"][0], expected["a"][2] = rows[12:16], rows[:4]
+    expected["b"][0], expected["b"][1] = rows[19:22], rows[8:11]
+    for key, wanted in expected.items():
+        assert_close(actual[key], wanted)
+    assert not len(module.tables["a"])
+
+
+def test_a_wait_gives_its_result_or_its_error(device, threads):
+    backend = gpuemb.Embedding(1, device=device).group.backend
+    threads(3)
+    assert backend.while_idle(threading.get_ident) == threading.get_ident()
+    with pytest.raises(KeyboardInterrupt):
+        backend.while_idle(lambda: signal.raise_signal(signal.SIGINT))
