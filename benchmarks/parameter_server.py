@@ -190,7 +190,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="pull|step")
     parser.add_argument("--rows", type=int, default=10**6, help="in each table")
     parser.add_argument("--shards", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--record", action="store_true", help="write the figures to benchmarks/results/")
     parser.add_argument("--serve-bytes", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -91,16 +91,14 @@ def blank_rows(lengths: Sequence[int], dims: Sequence[int]) -> Blank:
     return Blank(torch.float32, _matrix_starts(lengths, dims)[-1])
 
 
-def _memory_of(body: Body) -> np.ndarray | torch.Tensor:
+def memory_of(body: bytes) -> np.ndarray:
     """Writable, and keeping the body alive."""
-    if isinstance(body, torch.Tensor):
-        return body
     memory: Any = _Memory.from_address(_address_of(body))
     memory.body = body
     return np.frombuffer(memory, np.uint8, len(body))
 
 
-def in_bytes(length: int) -> Body:
+def in_bytes(length: int) -> bytes:
     """gRPC takes only bytes. Python lets their maker fill them before anyone else sees them."""
     if length > MOST_BYTES:
         raise ValueError(
@@ -114,7 +112,7 @@ def in_bytes_of(message: Message) -> Message:
     if isinstance(message.body, bytes):
         return message
     body = in_bytes(len(message.body))
-    torch.from_numpy(_memory_of(body)).copy_(message.body)
+    torch.from_numpy(memory_of(body)).copy_(message.body)
     return unpack(body)
 
 
@@ -126,7 +124,7 @@ def pack(allocate: Allocate, header: dict[str, Any], **parts: torch.Tensor | Bla
         blanks["gap"] = Blank(torch.uint8, gap)
     head, layout = lay_out(blanks, {"header": json.dumps(header)})
     body = allocate(len(head) + size + gap)
-    memory: Any = _memory_of(body)
+    memory: Any = memory_of(body) if isinstance(body, bytes) else body
     leading = np.frombuffer(bytearray(head), np.uint8)
     memory[: len(head)] = leading if isinstance(body, bytes) else torch.from_numpy(leading)
     tensors = views(layout, memory[len(head) :])
@@ -141,7 +139,7 @@ def pack(allocate: Allocate, header: dict[str, Any], **parts: torch.Tensor | Bla
 def unpack(body: Body) -> Message:
     """The tensors are views of the body."""
     try:
-        layout, tensors = parse(_memory_of(body))
+        layout, tensors = parse(memory_of(body) if isinstance(body, bytes) else body)
         tensors.pop("gap", None)
         return Message({**json.loads(layout[METADATA]["header"])}, tensors, body)
     except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -38,7 +38,7 @@ class Route(NamedTuple):
 def route(ids: torch.Tensor, owners: int) -> list[Route]:
     """On a GPU it waits for the device."""
     if owners == 1:
-        return [Route(len(ids), None)]
+        return [Route(ids.numel(), None)]
     chosen = owner_of(ids, owners)
     parts = chosen.short().argsort(stable=True).split(chosen.bincount(minlength=owners).tolist())
     return [Route(len(part), part) for part in parts]

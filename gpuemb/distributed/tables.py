@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from gpuemb.distributed.routing import Route, route
 from gpuemb.distributed.worker import Worker
 from gpuemb.table.table import Ids, Table
 
@@ -37,7 +38,7 @@ class SpreadTable(Table):
 
     def _change(self, method: str, ids: torch.Tensor, **columns: torch.Tensor) -> None:
         worker = self.worker
-        worker.change(method, worker.table_messages(self.index, worker.header(), ids, **columns)[1])
+        worker.change(method, worker.table_messages(self.index, worker.header(), ids, **columns))
 
     def _pull(self, ids: torch.Tensor, *, with_rows: bool) -> torch.Tensor:
         """The rows, or else whether there are any."""
@@ -48,15 +49,19 @@ class SpreadTable(Table):
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _pull_slice(self, ids: torch.Tensor, with_rows: bool) -> torch.Tensor:
-        worker, index = self.worker, self.index
-        routes, requests = worker.table_messages(index, worker.header(wants=["rows" if with_rows else "found"]), ids)
-        parts = [
-            reply.matrices([path.length], [self.dim])[0] if with_rows else reply.tensors["found"]
-            for path, reply in zip(routes, worker.start_pull(list(requests))(), strict=True)
-        ]
+        routes = route(ids, self.worker.owners)
+        parts = self._ask_owners(ids, routes, with_rows)
         if len(parts) == 1:
             return parts[0].to(ids.device)  # nobody else has the reply, so it needs no copy
         values = torch.empty((len(ids), *parts[0].shape[1:]), dtype=parts[0].dtype, device=ids.device)
         for path, part in zip(routes, parts, strict=True):
             values[path.positions] = part.to(ids.device)
         return values
+
+    def _ask_owners(self, ids: torch.Tensor, routes: list[Route], with_rows: bool) -> list[torch.Tensor]:
+        worker, header = self.worker, self.worker.header(wants=["rows" if with_rows else "found"])
+        requests = [worker.table_message(self.index, header, path, {"ids": ids}) for path in routes]
+        return [
+            reply.matrices([path.length], [self.dim])[0] if with_rows else reply.tensors["found"]
+            for path, reply in zip(routes, worker.start_pull(requests)(), strict=True)
+        ]

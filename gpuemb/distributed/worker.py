@@ -139,12 +139,11 @@ class Worker(ABC):
 
     def table_messages(
         self, index: int, header: dict[str, Any], ids: torch.Tensor, **columns: torch.Tensor
-    ) -> tuple[list[Route], Iterator[Message]]:
+    ) -> Iterator[Message]:
         """One for each owner, about one table. A column has a number or a row of floats for each id."""
-        routes = route(ids, self.owners)
-        return routes, (self._table_message(index, header, path, {"ids": ids, **columns}) for path in routes)
+        return (self.table_message(index, header, path, {"ids": ids, **columns}) for path in route(ids, self.owners))
 
-    def _table_message(
+    def table_message(
         self, index: int, header: dict[str, Any], path: Route, columns: dict[str, torch.Tensor]
     ) -> Message:
         length, lengths = path.length, [0] * len(self.dims)
@@ -193,7 +192,7 @@ class Worker(ABC):
         else:
             columns = {"rows": part.weights.float(), "state": part.state, "times": part.touched}
         present = {name: column for name, column in columns.items() if column is not None}
-        return self.table_messages(index, self.header(replaces=replaces), part.ids, **present)[1]
+        return self.table_messages(index, self.header(replaces=replaces), part.ids, **present)
 
 
 def modules_to_spread(model: torch.nn.Module) -> list[tuple[str, TableModule]]:

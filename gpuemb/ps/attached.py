@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 
 from gpuemb.distributed.messages import Message, unpack
+from gpuemb.distributed.routing import Route
 from gpuemb.distributed.tables import SpreadTable
 from gpuemb.distributed.worker import Replies, Worker, hide_from_ddp, modules_to_spread
 from gpuemb.nn import state
 from gpuemb.nn.gradient import Pending
 from gpuemb.nn.module import TableModule
-from gpuemb.ps import transfer
+from gpuemb.ps import plain_rows, transfer
 from gpuemb.ps.protocol import plain
 from gpuemb.ps.tier import TIMEOUT, Tier
 from gpuemb.rpc.security import Credentials
@@ -164,7 +165,7 @@ class AttachedWorker(Worker):
 
     def restore(self, table: Table, fields: dict[str, torch.Tensor]) -> None:
         if "deleted" in fields:
-            self.change("Erase", self.table_messages(table.index, self.header(), fields["deleted"])[1])
+            self.change("Erase", self.table_messages(table.index, self.header(), fields["deleted"]))
         if "ids" in fields:
             weights = decode_rows(fields["weights"], fields.get("scales"))
             rows = changes.Rows(fields["ids"], weights, fields.get("state"), fields.get("touched"))
@@ -226,6 +227,14 @@ class AttachedTable(SpreadTable):
         if self.worker.event_time is not None:
             self.contains([0])
 
+    def _ask_owners(self, ids: torch.Tensor, routes: list[Route], with_rows: bool) -> list[torch.Tensor]:
+        worker, dim = self.worker, self.dim
+        if not with_rows or worker.event_time is not None:
+            return super()._ask_owners(ids, routes, with_rows)
+        parts = (ids if path.positions is None else ids[path.positions] for path in routes)
+        replies = worker.tier.call("Rows", (plain_rows.request(worker.name, self.index, part) for part in parts))
+        return [plain_rows.parse_reply(body, path.length, dim) for body, path in zip(replies, routes, strict=True)]
+
     def _slices(self, values: torch.Tensor) -> Sequence[torch.Tensor]:
         most = _BYTES_IN_A_CALL // (4 * self.dim + 8)
-        return values.split(most) if len(values) > most else [values]
+        return values.split(most) if values.shape[0] > most else [values]

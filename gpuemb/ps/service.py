@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from gpuemb.distributed import owner
 from gpuemb.distributed.messages import Message, in_bytes, pack, unpack
 from gpuemb.distributed.routing import MAX_OWNERS
+from gpuemb.ps import plain_rows
 from gpuemb.ps.bodies import Spool, as_bodies
 from gpuemb.ps.metrics import ShardCollector
 from gpuemb.ps.model import EXTRAS_KEY
@@ -32,6 +33,7 @@ class ShardService:
     def __init__(self, shard: Shard, registry: CollectorRegistry | None = None) -> None:
         self._shard, self._model = shard, shard.model
         self._seconds = Histogram("gpuemb_ps_request_seconds", "Time in a request", ["method"], registry=registry)
+        self._rows_seconds = self._seconds.labels("Rows")
         self._repeats = Counter("gpuemb_ps_repeats", "Changes that came again, and were ignored", registry=registry)
         if registry is not None:
             registry.register(ShardCollector(shard))
@@ -50,6 +52,7 @@ class ShardService:
         }
         methods = {name: Method(self._unary(name, handle), role) for name, (handle, role) in unary.items()}
         methods |= {
+            "Rows": Method(self._rows, Role.READ),
             "Ids": Method(self._ids, Role.READ),
             "Versions": Method(self._versions, Role.READ),
             "GetDense": Method(self._get_dense, Role.READ),
@@ -83,7 +86,10 @@ class ShardService:
         return self._model.group(request.field("module", str))
 
     def _table(self, request: Message) -> Table:
-        group, index = self._group(request), request.field("table", int)
+        return self._numbered_table(request.field("module", str), request.field("table", int))
+
+    def _numbered_table(self, module: str, index: int) -> Table:
+        group = self._model.group(module)
         if not 0 <= index < len(group.configs):
             raise ValueError(f"the module has no table number {index}")
         return Table(group, index)
@@ -115,6 +121,12 @@ class ShardService:
 
     def _read(self, request: Message, context: Any) -> Message:
         return owner.pull(self._group(request), request, in_bytes)
+
+    def _rows(self, body: bytes, context: Any) -> bytes:
+        with self._rows_seconds.time():
+            self._check_place(context)
+            module, index, ids = plain_rows.parse_request(body)
+            return plain_rows.reply(self._numbered_table(module, index), ids)
 
     def _pull(self, request: Message, context: Any) -> Message:
         """A read that moves event time on. That can expire rows, so it takes the right to write."""

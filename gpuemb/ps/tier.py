@@ -147,6 +147,12 @@ class Tier:
 
         return wait
 
+    def call(self, method: str, bodies: Iterable[bytes]) -> list[bytes]:
+        """`start` and its wait, for bodies that are not messages."""
+        self.finish_changes()
+        waits = [self._send(index, method, body) for index, body in enumerate(bodies)]
+        return [reply() for reply in reversed(waits)][::-1]
+
     def download(self, shard: int, method: str, request: Message, timeout: float | None = None) -> Iterator[Any]:
         """The bodies of a streamed reply."""
         self.finish_changes()
@@ -187,23 +193,24 @@ class Tier:
     def metadata(self, shard: int) -> dict[str, str]:
         return {PLACE_HEADER: str(Place(self.run, shard, len(self)))} if self.run else {}
 
-    def _start(
+    def _start(self, shard: int, method: str, request: Message, *more: Any, **options: Any) -> Callable[[], Message]:
+        reply = self._send(shard, method, request.body, *more, **options)
+        return lambda: unpack(reply())
+
+    def _send(
         self,
         shard: int,
         method: str,
-        request: Message,
+        body: Any,
         number: int | None = None,
         timeout: float | None = None,
         *,
         ahead: bool = False,
-    ) -> Callable[[], Message]:
+    ) -> Callable[[], bytes]:
         """Unless it is wanted `ahead`, the last shard's call is made by the thread that waits, which is quicker."""
         client, metadata = self.clients[shard], self.metadata(shard)
         if number is not None:
             metadata[CHANGE_HEADER] = f"{self._sender} {number}"
-        body: Any = request.body
         if ahead or shard < len(self) - 1:
-            reply = client.start(method, body, metadata=metadata, timeout=timeout)
-        else:
-            reply = partial(client.call, method, body, metadata=metadata, timeout=timeout)
-        return lambda: unpack(reply())
+            return client.start(method, body, metadata=metadata, timeout=timeout)
+        return partial(client.call, method, body, metadata=metadata, timeout=timeout)

@@ -28,7 +28,7 @@ from gpuemb.store.manifest import Manifest
 from gpuemb.store.replica import Replica
 from gpuemb.sync.protocol import SERVING_RUN, Held, dense_digest, holding, refusing, shards_for, target_services
 
-_READS = ("Describe", "Read", "Stats", "Ids", "GetDense")
+_READS = ("Describe", "Read", "Rows", "Stats", "Ids", "GetDense")
 _READ_ONLY = "this is a read-only serving shard, which only `gpuemb sync` feeds; give the training shards"
 
 

@@ -72,8 +72,13 @@ class Table:
         ids = self._as_ids(ids)
         with self.group.session():
             rows = self.group.backend.empty((*ids.shape, self.dim), torch.float32)
-            self.group.lookup(self._plan(ids.numel()), Bags(ids), rows.data_ptr(), abi.kRead, traced=False)
+            self.read_into(ids, rows.data_ptr())
         return rows
+
+    def read_into(self, ids: torch.Tensor, address: int) -> None:
+        """`read`, for contiguous int64 ids and memory that are on the table's device."""
+        with self.group.session():
+            self.group.lookup(self._plan(ids.numel()), Bags(ids), address, abi.kRead, traced=False)
 
     def write(self, ids: Ids, rows: torch.Tensor | np.ndarray) -> None:
         """Inserts or overwrites rows, with no admission. Of repeated ids the last wins. This is a touch."""
@@ -145,6 +150,8 @@ class Table:
             }
 
     def _as_ids(self, ids: Ids) -> torch.Tensor:
+        if isinstance(ids, torch.Tensor) and ids.device == self.group.device:
+            return as_int64("ids", ids, ids.device)
         if isinstance(ids, Sequence) and all(isinstance(one, int) and -(2**63) <= one < 2**64 for one in ids):
             ids = np.array([one % 2**64 for one in ids], np.uint64)
         tensor = torch.as_tensor(ids)

@@ -56,6 +56,10 @@ def test_table_methods_speak_for_all_shards(start_shards, monkeypatch):
     table = module.table
     attach(module, ",".join(addresses(start_shards(3))))
     assert id_set(table) == set()
+    table.write(IDS[:60], rows[:60])
+    assert torch.equal(table.read(IDS), torch.cat([rows[:60], 0 * rows[60:]]))
+    assert table.read(IDS[:0]).shape == (0, 3)
+    table.erase(IDS)
     gpuemb.set_time(module, 100)
     table.write(torch.cat([IDS, IDS]), torch.cat([-rows, rows]))
     table.erase(IDS[:10].tolist())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import gpuemb
 from gpuemb.distributed.messages import in_bytes, pack, unpack
-from gpuemb.ps import Credentials, attach
+from gpuemb.ps import Credentials, attach, plain_rows
 from gpuemb.ps.bodies import Spool
 from gpuemb.ps.protocol import plain
 from gpuemb.ps.shard import Shard
@@ -126,6 +126,8 @@ def test_malformed_requests_are_the_callers_fault(start_shards):
         ("Push", pack(in_bytes, push, **gradient)),
         ("Push", pack(in_bytes, push, **gradient | {"rows": torch.ones(8)})),
         ("Stats", plain(module="", table=1)),
+        ("Rows", plain()),
+        ("Rows", plain()._replace(body=plain_rows.request("", -1, ids))),
         ("Restart", plain(module="", progress={})),
         ("Register", plain(place=["run", 1, 1], modules={}, is_published=False)),
         ("Register", plain(place=["run", 0, 1], modules={"new": {"tables": [{}], "progress": {}}}, is_published=False)),
@@ -154,3 +156,19 @@ def test_a_damaged_message_is_read_within_its_bounds_or_refused(position, remove
     except ValueError:
         return
     assert all(tensor.nbytes <= len(body) for tensor in message.tensors.values())
+
+
+ROWS_REQUEST = plain_rows.request("a\n", 1, torch.arange(3))
+
+
+@settings(max_examples=300)
+@given(st.integers(0, len(ROWS_REQUEST)), st.integers(0, 9), st.binary(max_size=3) | st.just(b"[" * 5000))
+def test_a_damaged_request_for_rows_is_read_within_its_bounds_or_refused(position, removed, inserted):
+    body = ROWS_REQUEST[:position] + inserted + ROWS_REQUEST[position + removed :]
+    try:
+        module, table, ids = plain_rows.parse_request(body)
+    except ValueError:
+        assert body != ROWS_REQUEST
+    else:
+        assert body.endswith(b"\n" + ids.numpy().tobytes())
+        assert body != ROWS_REQUEST or (module, table) == ("a\n", 1)
