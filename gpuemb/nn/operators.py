@@ -16,7 +16,7 @@ import torch
 from gpuemb.nn.gradient import GradientQueue
 from gpuemb.table.group import Bags, TableGroup
 from gpuemb.table.plan import Layout, Plan, QueuedBatch
-from gpuemb.table.tensors import as_aligned_float32
+from gpuemb.table.tensors import as_aligned_float32, is_plain
 
 
 class Owner(Protocol):
@@ -28,7 +28,6 @@ class Owner(Protocol):
 
 owners: "weakref.WeakValueDictionary[int, Owner]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def register(owner: Owner) -> int:
@@ -143,7 +142,7 @@ def _is_shared(gradient: torch.Tensor) -> bool:
 def _kept(group: TableGroup, gradient: torch.Tensor, is_borrowed: bool) -> torch.Tensor:
     """The gradient itself if it can wait for the step, or else a copy."""
     is_readable = gradient.is_contiguous() and gradient.dtype == torch.float32 and not gradient.data_ptr() % 16
-    if is_readable and not is_borrowed and not _is_shared(gradient):
+    if is_readable and not is_borrowed and is_plain(gradient) and not _is_shared(gradient):
         return gradient
     return group.backend.empty(gradient.shape, torch.float32).copy_(gradient)
 
@@ -190,19 +189,26 @@ def _queue_gradients(
     return torch.zeros_like(proxy)
 
 
-def _is_watched(tensor: torch.Tensor) -> bool:
-    """Whether a compiler, tracer, profiler or tensor subclass has to see the operators."""
+def _is_watched(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether a compiler, tracer, transform, profiler or one of the tensors has to see the operators."""
+    if torch.compiler.is_compiling():
+        return True
+    for tensor in tensors:
+        if tensor is not None and not is_plain(tensor):
+            return True
     return bool(
-        torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN_TENSORS
+        torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
     )
 
 
-def _operator(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns the way to call it, which skips the dispatcher, a fifth of a small step, while nobody watches."""
+def _operator(name: str, real: Callable[..., Any], fake: Callable[..., Any], inputs: int) -> Callable[..., Any]:
+    """Returns the way to call it, which skips the dispatcher, a fifth of a small step, while nobody watches.
+
+    Its first `inputs` arguments are tensors that come from the user.
+    """
     fields = len(Request._fields)
 
     def from_fields(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -215,14 +221,14 @@ def _operator(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
     operator = getattr(torch.ops.gpuemb, name).default
 
     def run(*arguments: Any) -> Any:
-        return operator(*arguments[:-1], *arguments[-1]) if _is_watched(arguments[0]) else real(*arguments)
+        return operator(*arguments[:-1], *arguments[-1]) if _is_watched(arguments[:inputs]) else real(*arguments)
 
     return run
 
 
-_run_lookup = _operator("lookup", _lookup, _fake_lookup)
-_run_bag_gradients = _operator("bag_gradients", _bag_gradients, _fake_bag_gradients)
-_run_queue_gradients = _operator("queue_gradients", _queue_gradients, lambda proxy, *_: torch.empty_like(proxy))
+_run_lookup = _operator("lookup", _lookup, _fake_lookup, 3)
+_run_bag_gradients = _operator("bag_gradients", _bag_gradients, _fake_bag_gradients, 4)
+_run_queue_gradients = _operator("queue_gradients", _queue_gradients, lambda proxy, *_: torch.empty_like(proxy), 1)
 
 
 def _reread(owner: Any, *arguments: Any) -> torch.Tensor:

@@ -14,6 +14,7 @@ from gpuemb.kernels import abi
 from gpuemb.table.context import address
 from gpuemb.table.group import MAX_STEP_IDS, Bags, TableGroup
 from gpuemb.table.plan import Layout, QueuedBatch
+from gpuemb.table.tensors import as_plain
 
 _COLLECTION = np.dtype(abi.Collection)
 
@@ -33,7 +34,7 @@ def batch_of_ids(group: TableGroup, layout: Layout, ids: torch.Tensor, key_lengt
         raise ValueError(f"lengths must add up to the {ids.numel()} ids, but by key they add up to {key_lengths}")
     with group.session():
         group.begin_call()
-        trace = group.trace_ids(ids.view(-1))
+        trace = group.trace_ids(as_plain(ids).view(-1))
         if layout.layers > 1:
             trace = trace.repeat(layout.layers, 1)
         plan = layout.apart(key_lengths, [0] * layout.lookup_count)

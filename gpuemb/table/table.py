@@ -11,7 +11,7 @@ from gpuemb.table.config import TableConfig
 from gpuemb.table.group import Bags, TableGroup
 from gpuemb.table.plan import Plan, QueuedBatch
 from gpuemb.table.storage import Storage
-from gpuemb.table.tensors import as_aligned_float32, as_int64
+from gpuemb.table.tensors import as_aligned_float32, as_int64, as_plain
 from gpuemb.table.units import format_size
 
 Ids = torch.Tensor | np.ndarray | Sequence[int]
@@ -151,10 +151,10 @@ class Table:
 
     def _as_ids(self, ids: Ids) -> torch.Tensor:
         if isinstance(ids, torch.Tensor) and ids.device == self.group.device:
-            return as_int64("ids", ids, ids.device)
+            return as_int64("ids", as_plain(ids), ids.device)
         if isinstance(ids, Sequence) and all(isinstance(one, int) and -(2**63) <= one < 2**64 for one in ids):
             ids = np.array([one % 2**64 for one in ids], np.uint64)
-        tensor = torch.as_tensor(ids)
+        tensor = as_plain(torch.as_tensor(ids))
         return as_int64("ids", tensor, tensor.device).to(self.group.device)
 
     def _plan(self, count: int) -> Plan:

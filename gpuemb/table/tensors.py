@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 _NARROW_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint32, torch.uint16, torch.uint8)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def check_device(name: str, value: Any, device: torch.device) -> None:
@@ -12,6 +13,19 @@ def check_device(name: str, value: Any, device: torch.device) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.device != device:
         raise ValueError(f"{name} is on {value.device}, but the table is on {device}")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values. A subclass's may not, and autograd makes zeros and negations lazily."""
+    return type(tensor) in _PLAIN_TENSORS and not tensor._is_zerotensor() and not tensor.is_neg()
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor
+        if is_plain(tensor)
+        else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    )
 
 
 def as_int64(name: str, value: Any, device: torch.device) -> torch.Tensor:
@@ -29,5 +43,5 @@ def as_int64(name: str, value: Any, device: torch.device) -> torch.Tensor:
 
 def as_aligned_float32(values: torch.Tensor) -> torch.Tensor:
     """Contiguous fp32 that starts on a 16-byte boundary."""
-    values = values.detach().float().contiguous()
+    values = as_plain(values.detach()).float().contiguous()
     return values.clone() if values.data_ptr() % 16 else values

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 import gpuemb
 from gpuemb.distributed.routing import owner_of
@@ -70,6 +71,13 @@ def test_table_methods_speak_for_all_shards(start_shards, monkeypatch):
     assert "rows=110" in repr(module)
     gpuemb.set_time(module, 111)
     assert table.expire() == table.stats()["expired"] == 110
+
+
+def test_ids_that_come_from_a_collective(start_shards):
+    module, rows = gpuemb.Embedding(3), torch.randn(len(IDS), 3)
+    attach(module, addresses(start_shards(2)))
+    module.table.write(IDS, rows)
+    assert torch.equal(module(AsyncCollectiveTensor(IDS)), rows)
 
 
 def test_ids_with_a_common_stride_spread_evenly():
