@@ -41,6 +41,15 @@ class _StreamHandle:
         return 0, self._handle
 
 
+class _Innermost(threading.local):
+    """The backend whose device and stream are current in this thread."""
+
+    backend: "CupyBackend | None" = None
+
+
+_innermost = _Innermost()
+
+
 class CupyBackend(GpuBackend):
     def __init__(self, device: torch.device) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -48,7 +57,6 @@ class CupyBackend(GpuBackend):
         self.resident_blocks = 32 * torch.cuda.get_device_properties(index).multi_processor_count
         self._reserved = _RESERVED_SHARE * self._free_bytes()
         self._lock = threading.RLock()
-        self._holder: int | None = None  # the thread that is in a session
         self._use_stream(torch.cuda.current_stream(index))
         self._graph_inputs = self.allocate(_GRAPH_INPUT_BYTES, on_host=True)
 
@@ -58,7 +66,7 @@ class CupyBackend(GpuBackend):
             self._cupy_stream = cupy.cuda.Stream.from_external(_StreamHandle(stream.cuda_stream))
 
     def session(self) -> AbstractContextManager[Any]:
-        return self._lock if self._holder == threading.get_ident() else self._outer_session()
+        return self._lock if _innermost.backend is self else self._outer_session()
 
     @contextmanager
     def _outer_session(self) -> Iterator[None]:
@@ -70,12 +78,12 @@ class CupyBackend(GpuBackend):
                     stream.wait_stream(self._stream)
                     self.uses_several_streams = True
                 self._use_stream(stream)
-            self._holder = threading.get_ident()
+            outer, _innermost.backend = _innermost.backend, self
             try:
                 with self._cupy_stream:
                     yield
             finally:
-                self._holder = None
+                _innermost.backend = outer
 
     def launch(self, unit: str, dim: int, launches: Launches, *arguments: Any) -> None:
         values = tuple(map(by_value, arguments))
