@@ -31,7 +31,7 @@ GPUEMB_FN void find_run(const Table& table, int count, IdAt id_at, u64* values) 
   for (const int* index = displaced; index != displaced + displaced_count; ++index)
     values[*index] = value_in(*seconds[*index], id_at(*index));
   for (const int* index = displaced; table.counters->stash_reach && index != displaced + displaced_count; ++index)
-    if (const u64* entry = find(table, id_at(*index))) values[*index] = *entry;
+    if (const u64* entry = find(table, id_at(*index))) values[*index] = atomic_load(entry);
 }
 
 // Keeps several inserts going in turn, each with its next bucket on the way. They all finish by its end.

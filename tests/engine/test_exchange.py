@@ -12,7 +12,7 @@ from gpuemb.distributed.routing import owner_of
 from gpuemb.nn.module import KEY_SEPARATOR
 from gpuemb.table import exchange
 from gpuemb.table.borrowed import BorrowedTables, Loan
-from tests.engine.support import assert_close, power_law
+from tests.engine.support import assert_close, distinct_ids, power_law
 
 KEYS = ["a", "unused", "b"]
 CONFIGS = [
@@ -109,3 +109,23 @@ def test_a_wait_gives_its_result_or_its_error(device, threads):
     assert backend.while_idle(threading.get_ident) == threading.get_ident()
     with pytest.raises(KeyboardInterrupt):
         backend.while_idle(lambda: signal.raise_signal(signal.SIGINT))
+
+
+def test_routing_and_borrowing_on_many_threads(threads):
+    threads(4)
+    module, ids, owners = gpuemb.Embedding(3), distinct_ids(20_000), 3
+    group, gradients = module.group, torch.randn(len(ids), 3)
+    module(ids.repeat(2)).backward(gradients.repeat(2, 1))
+    batches = module.proxy.grad.pending.batches
+    lengths = exchange.count_distinct(group, batches, owners)
+    parcels = [
+        exchange.Parcel(torch.empty(n, dtype=torch.int64), torch.empty(n, dtype=torch.int32), torch.empty(3 * n), [0])
+        for (n,) in lengths.tolist()
+    ]
+    exchange.collect(group, batches, lengths, parcels)
+    for owner, parcel in enumerate(parcels):
+        assert owner_of(parcel.ids, owners).eq(owner).all()
+        assert parcel.counts.eq(2).all()
+    loans = [Loan(one.ids, [len(one.ids)], one.counts.byte(), one.sums, one.starts) for one in parcels]
+    with BorrowedTables(group, loans).in_place():
+        assert torch.equal(module(ids), 2 * gradients)

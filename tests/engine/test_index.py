@@ -57,6 +57,16 @@ def test_ids_that_all_want_one_bucket_are_stashed_and_then_rehashed(device):
     assert table.read(colliding[10:]).eq(-5).all()
 
 
+def test_many_threads_erase_the_same_stashed_ids(threads):
+    threads(4)
+    table = gpuemb.Embedding(1, seed=0).table
+    colliding = torch.tensor([unmix(low) for low in range(300)], dtype=torch.uint64).view(torch.int64)
+    write_numbered(table, colliding)
+    assert table.storage.counters()["stash_reach"]
+    table.erase(colliding[1:].repeat(100))
+    assert table.ids().tolist() == colliding[:1].tolist()
+
+
 @pytest.mark.parametrize("stride", [1, 2**20, 2**32, 2**48])
 def test_growth_from_empty_keeps_every_row(device, stride, monkeypatch):
     monkeypatch.setattr("gpuemb.table.group._SLAB_BYTES", 8192)

@@ -35,6 +35,17 @@ def test_bags_match_torch(device, mode, dim):
     compare_step(ours, theirs, ids, *random_bags(device, len(ids)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8])
+def test_narrow_rows_of_each_width_pool_as_they_read(dtype):
+    """The CPU has a loop for each number of vectors in a row."""
+    for dim in (1, 4, 5, 9, 13, 16, 17, 25, 32, 33, 49, 64, 65):
+        module, ids = gpuemb.EmbeddingBag(dim, mode="sum", dtype=dtype).eval(), distinct_ids(12)
+        rows = torch.randn(len(ids), dim)
+        module.table.write(ids, rows)
+        assert_close(stored := module.table.read(ids), rows, 0.02)
+        assert_close(module(ids.view(4, 3)), stored.view(4, 3, dim).sum(1))
+
+
 @pytest.mark.parametrize("shape", [(), (0,), (7,), (3, 5), (2, 0, 4), (2, 3, 4)])
 def test_embedding_takes_any_shape(device, shape):
     ours, theirs, ids = twins(device, kind="Embedding")

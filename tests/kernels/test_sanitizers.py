@@ -16,7 +16,7 @@ RUNS = {
         ["-march=native"],
         [
             ENGINE + name + ".py"
-            for name in ("lookup", "optimizers", "collections", "bad_input", "index", "against_a_dict")
+            for name in ("lookup", "optimizers", "collections", "bad_input", "index", "against_a_dict", "exchange")
         ],
     ),
     "thread": (
@@ -24,6 +24,7 @@ RUNS = {
         [],
         [
             ENGINE + "index.py",
+            ENGINE + "exchange.py::test_routing_and_borrowing_on_many_threads",
             ENGINE + "reproducible.py::test_the_cpu_repeats_bitwise_at_any_thread_count",
             ENGINE + "tiers.py::test_many_threads_train_one_tiered_table",
         ],
