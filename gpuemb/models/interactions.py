@@ -15,7 +15,14 @@ def fm_interaction(x: torch.Tensor) -> torch.Tensor:
         from gpuemb.triton_kernels import fm
 
         return fm.fm_interaction(x)
-    return _FactorizationMachine.apply(x)
+    if x.requires_grad and not torch._C._are_functorch_transforms_active():
+        return _FactorizationMachine.apply(x)
+    return _fm_expression(x)
+
+
+def _fm_expression(x: torch.Tensor) -> torch.Tensor:
+    total = x.sum(1)
+    return total[:, 0] + 0.5 * (total * total - (x * x).sum(1))[:, 1:].sum(1)
 
 
 class _FactorizationMachine(torch.autograd.Function):
@@ -24,8 +31,7 @@ class _FactorizationMachine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x)
-        total = x.sum(1)
-        return total[:, 0] + 0.5 * (total * total - (x * x).sum(1))[:, 1:].sum(1)
+        return _fm_expression(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:

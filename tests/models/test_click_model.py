@@ -6,6 +6,7 @@ import torch
 
 import gpuemb
 from gpuemb.models import ClickModel, ModelSpec
+from gpuemb.models.interactions import fm_interaction
 from gpuemb.models.layers import DenseInputs, Linear
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -71,3 +72,10 @@ def test_a_large_linear_layer_matches_torchs(shape, bias):
     for output in (layer(x), torch.nn.Linear.forward(layer, x)):
         results.append([output, *torch.autograd.grad(output.sin().sum(), [x, *layer.parameters()])])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+def test_the_factorization_machine_has_second_and_functional_gradients():
+    x = torch.randn(3, 4, 5, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(fm_interaction, x)
+    (expected,) = torch.autograd.grad(fm_interaction(x).sum(), x)
+    torch.testing.assert_close(torch.func.grad(lambda one: fm_interaction(one).sum())(x), expected)
