@@ -14,29 +14,35 @@ GPUEMB_FN void erase_ids(const Items& items, i64 item, u64 value) {
 GPUEMB_FN void sweep_block(const Table& table, u32 first_row, i64 now) {
   Block& block = block_of(table, first_row);
   if (!has_expired(table, block.oldest, now)) return;
+  const Header* headers = &header_of(table, first_row);
   i64 oldest = now, expired = 0;
-  for (u32 row = first_row; row < first_row + kBlockRows; ++row) {
-    const Header header = header_of(table, row);
-    if (!header.touched) continue;
-    if (has_expired(table, header.touched, now)) {
-      expired += remove_entry(table, find(table, header.id));
-    } else {
-      oldest = lesser(oldest, header.touched);
-    }
+  u32 due = 0;
+  for (int index = 0; index < kBlockRows; ++index) {
+    const i64 touched = headers[index].touched ? headers[index].touched : now;
+    const bool is_due = has_expired(table, touched, now);
+    due |= u32(is_due) << index;
+    oldest = lesser(oldest, is_due ? now : touched);
   }
+  for (u32 left = due; kPrefetches && left; left &= left - 1) {
+    const u64 hash = index_hash(table, headers[lowest_bit(left)].id);
+    prefetch(first_bucket(table, hash)), prefetch(second_bucket(table, hash));
+  }
+  for (; due; due &= due - 1) expired += remove_entry(table, find(table, headers[lowest_bit(due)].id));
   block.oldest = oldest;
   if (expired) atomic_add(&table.counters->expired, expired);
 }
 
-GPUEMB_FN void sweep_bucket(const Table& table, Bucket& bucket, i64 now) {
-  i64 lapsed = 0;
-  for (int slot = 0; slot < kBucketSlots; ++slot) {
-    const u64 value = atomic_load(&bucket.values[slot]);
-    if (!(value & kWaiting) || !has_lapsed(table, value, now)) continue;
-    atomic_store(&bucket.values[slot], 0ull);
-    ++lapsed;
+// Returns how many counts lapsed.
+GPUEMB_FN int sweep_buckets(const Table& table, Bucket* buckets, int count, i64 now) {
+  static_assert(kSweptBuckets * kBucketSlots <= 32);
+  u32 due = 0;
+  for (int slot = 0; slot < count * kBucketSlots; ++slot) {
+    const u64 value = atomic_load(&buckets[slot / kBucketSlots].values[slot % kBucketSlots]);
+    due |= u32(bool(value & kWaiting) & has_lapsed(table, value, now)) << slot;
   }
-  if (lapsed) atomic_add(&table.counters->waiting, -lapsed);
+  for (u32 left = due; left; left &= left - 1)
+    atomic_store(&buckets[lowest_bit(left) / kBucketSlots].values[lowest_bit(left) % kBucketSlots], 0ull);
+  return count_bits(due);
 }
 
 // Which of `count` places item `index` of a sweep takes, or -1.
@@ -61,8 +67,9 @@ GPUEMB_FN void sweep(const Items& items, i64 item) {
   const i64 first = kSweptBuckets * swept_place(items, cursors + 2, index,
                                                 (i64(table.bucket_count) + kSweptBuckets - 1) / kSweptBuckets);
   if (first < 0) return;
-  for (i64 bucket = first; bucket < lesser(first + kSweptBuckets, i64(table.bucket_count)); ++bucket)
-    sweep_bucket(table, table.buckets[bucket], now);
+  const int count = lesser(i64(kSweptBuckets), table.bucket_count - first);
+  if (const i64 lapsed = sweep_buckets(table, table.buckets + first, count, now))
+    atomic_add(&table.counters->waiting, -lapsed);
 }
 
 // Table::victims lists a table's oldest rows, oldest first. Every row not on it is newer, so the first

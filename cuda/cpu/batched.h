@@ -64,9 +64,12 @@ class Inserter {
   u32 turn_ = 0;
 };
 
+// Row 0 stands in where a value has none, so that unknown ids cost no mispredicted branch.
+GPUEMB_FN u32 any_row(u64 value) { return (u32(value) - 1) & -u32(has_row(value)); }
+
 GPUEMB_FN void prefetch_headers(const Table& table, int count, const u64* values) {
   for (int index = 0; index < count; ++index)
-    if (const u32 row = row_of(values[index]); row != kNoRow) prefetch(&header_of(table, row), sizeof(Header));
+    prefetch(&header_of(table, any_row(values[index])).touched, sizeof(Header) - sizeof(u64));
 }
 
 // Runs with a fitted shape if the table has kFormat and rows of at most kMostVectors, and returns whether it did.

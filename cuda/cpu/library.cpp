@@ -9,7 +9,9 @@ using namespace gpuemb;
 namespace {
 
 template <class Run>
-bool run_items(i64 count, i64 task_items, int threads, Run run) {
+bool run_items(i64 count, i64 least_task_items, int threads, Run run) {
+  // Long tasks keep threads on different tables, and so off each other's counters.
+  const i64 task_items = greater(least_task_items, count / (4 * threads));
   return run_tasks((count + task_items - 1) / task_items, threads, [&](i64 task) {
     for (i64 item = task * task_items, end = lesser(item + task_items, count); item < end; ++item) run(item);
   });

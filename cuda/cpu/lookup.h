@@ -12,11 +12,22 @@ struct BagRun {
   i64 first, end;
 };
 
+// `locate` with no branch for each id, where there is neither heat to note nor padding. Returns how many are unknown.
+GPUEMB_FN int locate_plainly(const Table& table, i64 now, int count, u64* values, u64* located) {
+  for (int index = 0; table.ttl_ms && index < count; ++index)
+    values[index] &= -u64(!has_expired(table, header_of(table, any_row(values[index])).touched, now));
+  const int unknown = count - std::count_if(values, values + count, has_row);
+  for (int index = 0; !unknown && index < count; ++index)
+    located[index] = reinterpret_cast<u64>(weights_of(table, u32(values[index]) - 1));
+  for (int index = 0; unknown && index < count; ++index)
+    located[index] = reinterpret_cast<u64>(weights_of(table, any_row(values[index]))) & -u64(has_row(values[index]));
+  return unknown;
+}
+
 inline void locate_ids(const Lookup& lookup, const Feature& feature, i64 begin, i64 end, u64* located) {
   const Table table = lookup.group.tables[feature.table];
   const Group group = lookup.group;
   ReadTally tally;
-  const bool is_plain = !table.ttl_ms && !group.candidates && !table.has_padding;
   for (i64 start = begin; start < end; start += kRun, located += kRun) {
     const int count = lesser<i64>(kRun, end - start);
     const u64* ids = lookup.ids + start;
@@ -24,13 +35,11 @@ inline void locate_ids(const Lookup& lookup, const Feature& feature, i64 begin, 
     prefetch(ids + count, lesser<i64>(kRun, end - start - count) * sizeof *ids);
     find_run(table, count, [&](int index) { return ids[index]; }, values);
     if (table.ttl_ms || group.candidates) prefetch_headers(table, count, values);
-    int index = 0;
-    while (index < count) {
-      // In a plain table, a row has nothing to be checked or noted.
-      for (; is_plain && index < count && has_row(values[index]); ++index)
-        located[index] = reinterpret_cast<u64>(weights_of(table, row_of(values[index])));
-      for (; index < count && !(is_plain && has_row(values[index])); ++index)
+    if (group.candidates || table.has_padding) {
+      for (int index = 0; index < count; ++index)
         located[index] = locate(group, table, group.moment, feature, ids[index], values[index], tally);
+    } else {
+      tally.unknown += locate_plainly(table, group.moment.now, count, values, located);
     }
   }
   atomic_add(&table.counters->lookups, end - begin - tally.padding);

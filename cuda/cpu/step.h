@@ -141,7 +141,7 @@ inline Update* resolve_run(const Step& step, i32 table_index, const Distinct* di
   if (keeps_times(table) || moment.stamp) {
     prefetch_headers(table, count, values);
     for (int index = 0; moment.stamp && index < count; ++index)
-      if (has_row(values[index])) prefetch(&block_of(table, row_of(values[index])).stamp);
+      prefetch(&block_of(table, any_row(values[index])).stamp);
   } else if (std::count_if(values, values + count, has_row) == count) {
     // Rows that keep neither times nor stamps need no verdict.
     for (int index = 0; index < count; ++index)
@@ -157,17 +157,20 @@ inline Update* resolve_run(const Step& step, i32 table_index, const Distinct* di
     needy += verdicts[index].needs_row();
   }
   const Reservation rows = needy ? reserve_rows(table, needy) : Reservation{};
+  // Copied at the end: reading one back at once would wait for the stores to headers before it.
+  Placement noted[kRun], *placement = noted;
   for (int index = 0; index < count; ++index) {
     const Distinct& one = distinct[index];
     Verdict& verdict = verdicts[index];
     if (verdict.needs_row() && (verdict.row = rows.row(table, served++)) == kNoRow) report(step.group, kNoRoom);
-    Placement placement{0, 0, u32(table_index), kNoRow};
     const bool is_rewritten = values[index] && (verdict.fresh || verdict.row == kNoRow);
-    if (apply_verdict(table, moment, one.id, is_rewritten ? find(table, one.id) : nullptr, verdict, placement))
-      placements.push_back(placement);
+    placement->table = table_index;
+    placement +=
+        apply_verdict(table, moment, one.id, is_rewritten ? find(table, one.id) : nullptr, verdict, *placement);
     *updates = update_of(one, verdict.row, verdict.fresh);
     updates += verdict.row != kNoRow;
   }
+  placements.insert(placements.end(), noted, placement);
   return updates;
 }
 
@@ -259,9 +262,11 @@ inline bool run_step(const CpuStep& step, int threads) {
 
   std::vector<std::vector<Placement>> placements(tasks.size());
   const bool completed = run_tasks(tasks.size(), threads, [&](i64 index) {
-    run_step_task(step.step, tasks[index], placements[index]);
+    std::vector<Placement> own;  // not placements[index], which shares a cache line with other tasks'
+    run_step_task(step.step, tasks[index], own);
     // A task that owns its whole table is in the placing phase as soon as it is done itself.
-    if (tasks[index].parts == 1) place_all(step.step.group, std::exchange(placements[index], {}));
+    if (tasks[index].parts == 1) return place_all(step.step.group, own);
+    placements[index] = std::move(own);
   });
   if (std::any_of(placements.begin(), placements.end(), [](const auto& list) { return !list.empty(); }))
     run_tasks(tasks.size(), threads, [&](i64 index) { place_all(step.step.group, placements[index]); });
