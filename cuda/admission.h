@@ -45,19 +45,21 @@ GPUEMB_FN Verdict judge(const Table& table, const Moment& moment, bool always_ad
   return {kNoRow, expired_row, waiting_value(lesser(seen, kHighestCount), milliseconds(moment.now)), false};
 }
 
+GPUEMB_FN void touch(const Table& table, const Moment& moment, u32 row) {
+  if (!keeps_times(table) && !moment.stamp) return;
+  Header& header = header_of(table, row);
+  header.touched = greater(header.touched, moment.now);
+  header.stamp = moment.stamp;
+  if (moment.stamp) stamp_block(table, row, moment.stamp);
+}
+
 // Carries out a verdict, but for what must wait for the placing phase; that comes back as a placement.
 GPUEMB_FN bool apply_verdict(const Table& table, const Moment& moment, u64 id, u64* entry, const Verdict& verdict,
                              Placement& placement) {
   if (verdict.row != kNoRow) {
-    if (verdict.fresh) {
-      header_of(table, verdict.row) = {id, moment.now, moment.stamp, 0};
-    } else if (keeps_times(table) || moment.stamp) {
-      Header& header = header_of(table, verdict.row);
-      header.touched = greater(header.touched, moment.now);
-      header.stamp = moment.stamp;
-    }
+    if (!verdict.fresh) return touch(table, moment, verdict.row), false;
+    header_of(table, verdict.row) = {id, moment.now, moment.stamp, 0};
     if (moment.stamp) stamp_block(table, verdict.row, moment.stamp);
-    if (!verdict.fresh) return false;
   }
   const u64 value = verdict.row != kNoRow ? row_value(verdict.row) : verdict.waiting;
   if (entry) atomic_store(entry, value);

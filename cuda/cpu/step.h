@@ -138,35 +138,42 @@ inline Update* resolve_run(const Step& step, i32 table_index, const Distinct* di
   u64 ids[kRun], values[kRun];
   for (int index = 0; index < count; ++index) ids[index] = distinct[index].id;
   find_run(table, count, [&](int index) { return ids[index]; }, values);
-  if (keeps_times(table) || moment.stamp) {
-    prefetch_headers(table, count, values);
-    for (int index = 0; moment.stamp && index < count; ++index)
-      prefetch(&block_of(table, any_row(values[index])).stamp);
-  } else if (std::count_if(values, values + count, has_row) == count) {
-    // Rows that keep neither times nor stamps need no verdict.
-    for (int index = 0; index < count; ++index)
-      updates[index] = update_of(distinct[index], row_of(values[index]), false);
-    return updates + count;
+  if (keeps_times(table) || moment.stamp) prefetch_headers(table, count, values);
+  for (int index = 0; moment.stamp && index < count; ++index) prefetch(&block_of(table, any_row(values[index])).stamp);
+
+  // Ids with live rows get a loop of their own, whose branches are predictable.
+  int live[kRun], others[kRun], live_count = 0, other_count = 0;
+  for (int index = 0; index < count; ++index) {
+    // A value with no row reads this thread's own time, because row 0's may be changing.
+    const i64* const times[] = {&moment.now, &header_of(table, any_row(values[index])).touched};
+    const bool is_row = has_row(values[index]);
+    const bool is_live = is_row & !(table.ttl_ms && has_expired(table, *times[is_row], moment.now));
+    live[live_count] = others[other_count] = index;
+    live_count += is_live, other_count += !is_live;
+  }
+  // Copied at the end: reading one back at once would wait for the stores to headers before it.
+  Placement noted[kRun], *placement = noted;
+  for (const int* index = live; index != live + live_count; ++index) {
+    const u32 row = u32(values[*index]) - 1;
+    touch(table, moment, row);
+    *updates++ = update_of(distinct[*index], row, false);
   }
 
   Verdict verdicts[kRun];
   u32 needy = 0, served = 0;
-  for (int index = 0; index < count; ++index) {
-    verdicts[index] =
-        judge(table, moment, step.rule == kAssign, distinct[index].id, distinct[index].count, values[index], tally);
-    needy += verdicts[index].needs_row();
+  for (int number = 0; number < other_count; ++number) {
+    const Distinct& one = distinct[others[number]];
+    verdicts[number] = judge(table, moment, step.rule == kAssign, one.id, one.count, values[others[number]], tally);
+    needy += verdicts[number].needs_row();
   }
   const Reservation rows = needy ? reserve_rows(table, needy) : Reservation{};
-  // Copied at the end: reading one back at once would wait for the stores to headers before it.
-  Placement noted[kRun], *placement = noted;
-  for (int index = 0; index < count; ++index) {
-    const Distinct& one = distinct[index];
-    Verdict& verdict = verdicts[index];
+  for (int number = 0; number < other_count; ++number) {
+    const Distinct& one = distinct[others[number]];
+    Verdict& verdict = verdicts[number];
     if (verdict.needs_row() && (verdict.row = rows.row(table, served++)) == kNoRow) report(step.group, kNoRoom);
-    const bool is_rewritten = values[index] && (verdict.fresh || verdict.row == kNoRow);
+    u64* entry = values[others[number]] ? find(table, one.id) : nullptr;
     placement->table = table_index;
-    placement +=
-        apply_verdict(table, moment, one.id, is_rewritten ? find(table, one.id) : nullptr, verdict, *placement);
+    placement += apply_verdict(table, moment, one.id, entry, verdict, *placement);
     *updates = update_of(one, verdict.row, verdict.fresh);
     updates += verdict.row != kNoRow;
   }
