@@ -1,4 +1,4 @@
-"""What parameter servers and their clients agree on. Bodies are those of distributed/messages.py."""
+"""What parameter servers and their clients agree on. For bodies, see distributed/messages.py and plain_rows.py."""
 
 from typing import Any, NamedTuple
 

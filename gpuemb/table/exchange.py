@@ -94,8 +94,10 @@ def queue_gradients(
         # The trace numbers its rows across tables, so each matrix is addressed as if it held those before it too.
         firsts, layout = np.cumsum(lengths) - lengths, _layout(group)
         plan = layout.apart(lengths, np.array([matrix.data_ptr() for matrix in matrices]) - 4 * firsts * layout.dims)
-        if any(config.admit_after > 1 or config.admit_probability < 1 for config in group.configs):
-            trace, lengths = _with_repeats(trace, counts.to(group.device), lengths)
+        admits = [storage.config.admit_after > 1 or storage.config.admit_probability < 1 for storage in group.storages]
+        if any(admits):
+            is_counted = torch.from_numpy(np.repeat(admits, lengths)).to(group.device)
+            trace, lengths = _with_repeats(trace, counts.to(group.device).where(is_counted, 1), lengths)
         return QueuedBatch(plan, trace, layout.bounds(lengths), matrices, 0, None, lengths)
 
 

@@ -68,6 +68,13 @@ def test_collected_gradients_from_two_senders_train_like_the_batches_themselves(
             assert_close(tensor, expected[key], 1e-4)
 
 
+def test_only_tables_with_an_admission_rule_get_their_repeats_back(device):
+    configs = [TableConfig("plain", 4), TableConfig("counted", 4, admit_after=9)]
+    group, counts = gpuemb.EmbeddingCollection(configs, device=device).group, torch.tensor([5, 6, 7], dtype=torch.int32)
+    batch = exchange.queue_gradients(group, torch.arange(3), counts, [2, 1], [torch.ones(2, 4), torch.ones(1, 4)])
+    assert batch.trace[:, 0].tolist() == [0, 1] + [2] * 7
+
+
 @pytest.mark.parametrize("count", [0, 2**31 - 1])
 def test_bad_counts_are_refused(count):
     group, counts = gpuemb.Embedding(2, admit_after=2).group, torch.tensor([count], dtype=torch.int32)
