@@ -55,18 +55,22 @@ class Relay:
         self.cut()
 
     def _accept(self):
-        with suppress(OSError):
-            while True:
+        while True:
+            try:
                 near, _ = self._listening.accept()
-                try:
-                    far = socket.create_connection(("127.0.0.1", self._port))
-                except OSError:
-                    near.close()
-                    continue
-                self._sockets += [near, far]
-                for source, target in [(near, far), (far, near)]:
-                    target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pass_on, args=(source, target, source is far), daemon=True).start()
+            except OSError:
+                return
+            try:
+                far = socket.create_connection(("127.0.0.1", self._port))
+            except OSError:
+                near.close()
+                continue
+            # Before either is shared: from then on, a cut or a peer that leaves may close them at any moment.
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._sockets += [near, far]
+            for source, target in [(near, far), (far, near)]:
+                threading.Thread(target=self._pass_on, args=(source, target, source is far), daemon=True).start()
 
     def _pass_on(self, source, target, is_reply):
         with source, suppress(OSError):
