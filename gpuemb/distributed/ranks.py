@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from gpuemb.distributed import agreement, owner, storing
 from gpuemb.distributed.messages import Message, pack, unpack
+from gpuemb.distributed.part import PartOfAModel
 from gpuemb.distributed.routing import MAX_OWNERS, owner_of, share_of
 from gpuemb.distributed.tables import SpreadTable
 from gpuemb.distributed.worker import Replies, Worker, hide_from_ddp, modules_to_spread
@@ -197,7 +198,7 @@ class RankWorker(Worker):
         """Under keys of this rank's own, or torch.distributed.checkpoint would keep one rank's rows only."""
         tensors = state.export_state(self.module.group, named=self.module.is_collection)
         if tensors and self.owners > 1:
-            tensors[state.PROGRESS] = tensors[state.PROGRESS].as_subclass(state.PartOfAModel)
+            tensors[state.PROGRESS] = tensors[state.PROGRESS].as_subclass(PartOfAModel)
         return {self._share_prefix + key: tensor for key, tensor in tensors.items()}
 
     def import_state(self, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class Remote(Protocol):
     def set_time(self, unix_seconds: float) -> None: ...
 
     def export_state(self) -> dict[str, torch.Tensor]:
-        """This process's part of `state_dict()`. If rows are missing, it must raise or hold a `PartOfAModel`."""
+        """This process's part of `state_dict()`. If rows are missing, it must raise, now or when it is saved."""
 
     def import_state(self, tensors: dict[str, Any]) -> dict[str, Any] | None:
         """The part of a state_dict for the module's own group, or None if there is nothing to load."""

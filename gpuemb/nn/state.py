@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn
 
 import torch
 
@@ -42,34 +40,6 @@ class AnyPath:
 class ToAnyPath(dict[str, str]):
     def get(self, key: str, default: object = None) -> str:
         return "_any_path"
-
-
-class PartOfAModel(torch.Tensor):
-    """One such tensor keeps a rank's state_dict from being saved as if it were the whole model.
-
-    Its copies, casts and slices are of this class too. torch.distributed.checkpoint, which writes every rank's part,
-    asks for the plain tensor.
-    """
-
-    def __get_tensor_shard__(self, index: Any = None) -> torch.Tensor:
-        return self.as_subclass(torch.Tensor)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.clone()
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(
-            "this state_dict() of a sharded model holds only one rank's rows, so saving it would lose the others. "
-            "On all ranks, call gpuemb.save or torch.distributed.checkpoint.save, or gather the rows with "
-            "gpuemb.distributed.checkpoint.full_state_dict(model); in Lightning, do that in on_save_checkpoint."
-        )
-
-    # What pickle and torch.save, numpy and safetensors each call first.
-    __reduce_ex__ = numpy = is_contiguous = _refuse
-
-
-# An asynchronous checkpoint may hand its part to another process.
-ForkingPickler.register(PartOfAModel, lambda part: part.__get_tensor_shard__().__reduce_ex__(2))
 
 
 def table_prefixes(group: TableGroup, *, named: bool) -> list[tuple[str, Table]]:

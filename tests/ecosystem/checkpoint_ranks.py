@@ -24,7 +24,7 @@ def main(directory):
         train_alike([saver], range(5))
         dcp.save({"model": saver}, checkpoint_id=directory / name)
         if name == "three":
-            a_ranks_part_cannot_be_saved_alone(saver, directory / "part")
+            a_ranks_part_cannot_be_saved_alone(saver, directory / "part", groups[2])
             dcp.async_save({"model": saver}, checkpoint_id=directory / "async").result()
             gpuemb.save(directory / "async-snapshot", saver)
         if name == "three" or not dist.get_rank():
@@ -39,7 +39,7 @@ def main(directory):
     dist.destroy_process_group()
 
 
-def a_ranks_part_cannot_be_saved_alone(model, path):
+def a_ranks_part_cannot_be_saved_alone(model, path, first_two):
     own = model.state_dict()
     cloned = {key: tensor.detach().cpu().clone() for key, tensor in own.items()}
     by_torch = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
@@ -47,6 +47,13 @@ def a_ranks_part_cannot_be_saved_alone(model, path):
         for save in (torch.save, safetensors.torch.save_file, lambda part, _: pickle.dumps(part)):
             with pytest.raises(RuntimeError, match="only one rank's rows"):
                 save(part, path)
+    path = path.with_name("too-few")
+    for too_few in [{"no_dist": True}, *[{"process_group": first_two}] * (dist.get_rank() < 2)]:
+        with pytest.raises(dcp.CheckpointException, match="only one rank's rows"):
+            dcp.save({"model": model}, checkpoint_id=path, **too_few)
+        with pytest.raises(dcp.CheckpointException, match="only one rank's rows"):
+            dcp.async_save({"model": model}, checkpoint_id=path, **too_few).result()
+    assert not (path / ".metadata").exists()
 
 
 def gathers_what_a_snapshot_holds(saver, snapshot):
