@@ -271,6 +271,21 @@ def test_rows_that_only_resemble_totals_are_data(tmp_path, rest, chunk_size):
     assert len(read(BY_USER, write(tmp_path, RATED + rest))["label"]) == 5
 
 
+BY_PAIR = Layout("rating>=3.5", ["user", "item"])
+PAIRS = "month,user,item,rating\nMay,1,7,4\nMay,1,8,2.5\n{}\nJune,2,7,5\n"
+
+
+@pytest.mark.parametrize("row", ["May Total,,,6.5", ",1 Total,,6.5", '"Sub-total:",,,6.5', ",,SUBTOTAL,6.5"])
+def test_a_subtotal_in_the_middle_is_refused(tmp_path, row, chunk_size):
+    with pytest.raises(DataError, match=r"line 4: .* looks like a row of totals"):
+        read(BY_PAIR, write(tmp_path, PAIRS.format(row)))
+
+
+@pytest.mark.parametrize("row", [",total,7,4", "Total,1,,4", ",Total Recall,,4", "May,,total,4"])
+def test_rows_that_only_resemble_subtotals_are_data(tmp_path, row, chunk_size):
+    assert len(read(BY_PAIR, write(tmp_path, PAIRS.format(row)))["label"]) == 4
+
+
 def test_without_a_header_a_closing_separator_is_dropped_and_a_title_is_named(tmp_path):
     rows = "1,10,3.5,964982703,\n2,20,3,964982704,\n"
     assert read(FORMATS["movielens"], write(tmp_path, rows))["time"] == [964982703, 964982704]

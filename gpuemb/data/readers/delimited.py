@@ -40,26 +40,38 @@ class DelimitedReader:
     def chunks(self) -> Iterator[Chunk]:
         last = None
         for first_line, text, chunk in self._chunks():
+            self._refuse_subtotals(first_line, text)
             yield chunk
             if end := len(text.rstrip(f'{self._dialect.separator}" \t\n')):
                 last = first_line, text, end
         if last:
             self._refuse_totals(*last)
 
+    def _refuse_subtotals(self, first_line: int, text: str) -> None:
+        id_columns = [self._positions[name] for name in self._features]
+        for start, end in totals.lines_that_mention_totals(text):
+            if (cells := self._cells(text[start:end])) and totals.is_subtotal(cells, id_columns):
+                raise self._totals_error(first_line, text, start, "remove it, and any others like it")
+
     def _refuse_totals(self, first_line: int, text: str, end: int) -> None:
         """Judges the last row that is not blank, whose last filled cell ends at `end`."""
-        record = text[text.rfind("\n", 0, end) + 1 : text.index("\n", end)]
-        cells = [cell.strip() for cell in split_cells(record, self._dialect.separator)]
-        if len(cells) != len(self._dialect.names) or record.count('"') % 2:  # the end of a cell of several lines
+        start = text.rfind("\n", 0, end) + 1
+        if not (cells := self._cells(text[start : text.index("\n", end)])):
             return
         row = {name: cells[index] for name, index in self._positions.items()}
         has_ids = any(row[name] for name in self._features)
         if totals.has_caption(cells) or (not has_ids and totals.holds_a_sum(row, (c for *_, c in self._chunks()))):
-            line = first_line + text.count("\n", 0, end)
-            raise DataError(
-                f"{self.path}, line {line}: {record[:80]!r} looks like a row of totals: remove it, "
-                "or if it is data, move it up a line"
-            )
+            advice = "remove it and any subtotals, or if it is data, move it up a line"
+            raise self._totals_error(first_line, text, start, advice)
+
+    def _cells(self, line: str) -> list[str]:
+        """Empty for a line that is only part of a row."""
+        cells = [cell.strip() for cell in split_cells(line, self._dialect.separator)]
+        return cells if len(cells) == len(self._dialect.names) and not line.count('"') % 2 else []
+
+    def _totals_error(self, first_line: int, text: str, start: int, advice: str) -> DataError:
+        line, record = first_line + text.count("\n", 0, start), text[start : text.index("\n", start)]
+        return DataError(f"{self.path}, line {line}: {record[:80]!r} looks like a row of totals: {advice}")
 
     def _chunks(self) -> Iterator[tuple[int, str, Chunk]]:
         with TextFile(self.path) as file:

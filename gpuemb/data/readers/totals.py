@@ -1,8 +1,8 @@
-"""Notices a spreadsheet's closing row of totals, which would otherwise be trained on if its cells parse."""
+"""Notices a spreadsheet's totals and subtotals, which would otherwise be trained on if their cells parse."""
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,10 +11,29 @@ from gpuemb.data.errors import CellError
 from gpuemb.data.readers.base import Chunk
 
 _CAPTION = re.compile(r"((grand|sub)[ -]?)?totals?:?|(sum|average):?", re.IGNORECASE)
+# Spreadsheets put the group's name first, as in "March Total".
+_SUBTOTAL = re.compile(r"(.* )?(sub-?)?totals?:?", re.IGNORECASE)
+_WORD = re.compile("otal|OTAL")
 
 
 def has_caption(cells: Sequence[str]) -> bool:
     return bool(_CAPTION.fullmatch(next(filter(None, cells), "")))
+
+
+def lines_that_mention_totals(text: str) -> Iterator[tuple[int, int]]:
+    """Where each starts and ends. `text` ends with a line break."""
+    end = 0
+    if "otal" in text or "OTAL" in text:  # many times faster than the pattern
+        while word := _WORD.search(text, end):
+            end = text.index("\n", word.end())
+            yield text.rfind("\n", 0, word.start()) + 1, end
+
+
+def is_subtotal(cells: Sequence[str], id_columns: Sequence[int]) -> bool:
+    """A caption, and no id beside it. Where the caption is in the only column of ids, it may be an id itself."""
+    first = next((index for index, cell in enumerate(cells) if cell), 0)
+    others = [cells[index] for index in id_columns if index != first]
+    return bool(others and not any(others) and _SUBTOTAL.fullmatch(cells[first]))
 
 
 def holds_a_sum(last_row: Mapping[str, str], chunks: Iterable[Chunk]) -> bool:
