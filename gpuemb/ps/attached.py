@@ -22,7 +22,7 @@ from gpuemb.ps.tier import TIMEOUT, Tier
 from gpuemb.rpc.security import Credentials
 from gpuemb.store.chunks import WAITING_FIELDS
 from gpuemb.store.codecs import decode_rows
-from gpuemb.store.manifest import Version
+from gpuemb.store.manifest import Version, checked_extras
 from gpuemb.table import changes
 from gpuemb.table.table import Table
 from gpuemb.table.units import parse_duration
@@ -38,16 +38,18 @@ def attach(
     *,
     credentials: Credentials | None = None,
     timeout: float | timedelta = TIMEOUT,
+    extras: dict[str, Any] | None = None,
 ) -> "Attachment":
     """Moves the rows of every table in `model` to the shards at `addresses`, which are in shard order.
 
     Shards that lack a module make it, with this model's seeds and any rows that it has. Otherwise theirs count.
     `credentials` default to the GPUEMB_ variables. A call is retried for `timeout`, and then raises.
+    Shards with no `extras` take these at once, ahead of `publish_dense`.
     """
     modules = dict(modules_to_spread(model))
     tier = Tier(addresses, credentials, parse_duration("timeout", timeout))
     try:
-        progress = tier.join(modules, is_published=False)
+        progress = tier.join(modules, is_published=False, extras=checked_extras(extras))
         workers = [AttachedWorker(module, name, tier) for name, module in modules.items()]
         for worker in workers:
             worker.upload_rows(progress[worker.name])

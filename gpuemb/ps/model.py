@@ -40,7 +40,7 @@ class ShardModel(torch.nn.Module):
         own = extras[EXTRAS_KEY]
         model = cls(place or Place(*own["place"]))
         model.is_published = own["is_published"]
-        model.user_extras = {key: value for key, value in extras.items() if key != EXTRAS_KEY}
+        model.user_extras = _users_part(extras)
         model.add(model.build(own["tables"]), own["tables"])
         return model
 
@@ -49,9 +49,16 @@ class ShardModel(torch.nn.Module):
         self.place = place
         Contents(self).continue_from(Version(place.run, place.shard, 0, 0))
 
-    def extras(self, **changed: Any) -> dict[str, Any]:
-        own = {"place": self.place, "is_published": self.is_published, "tables": self.tables}
-        return checked_extras({**self.user_extras, EXTRAS_KEY: own | changed})
+    def extras(self) -> dict[str, Any]:
+        return checked_extras({**self.user_extras, EXTRAS_KEY: self._description()})
+
+    def fitting(self, extras: Mapping[str, Any], **changed: Any) -> dict[str, Any]:
+        """The user's part of `extras`. Refuses more than a snapshot could hold beside the shard's own part."""
+        checked_extras({**extras, EXTRAS_KEY: self._description() | changed})
+        return _users_part(extras)
+
+    def _description(self) -> dict[str, Any]:
+        return {"place": self.place, "is_published": self.is_published, "tables": self.tables}
 
     def build(self, tables: Mapping[str, agreement.Tables], place: Place | None = None) -> dict[str, Any]:
         _, shard, shards = place or self.place or Place("", 0, 1)
@@ -87,3 +94,7 @@ class ShardModel(torch.nn.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         self.dense = dict(state_dict)
+
+
+def _users_part(extras: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in extras.items() if key != EXTRAS_KEY}

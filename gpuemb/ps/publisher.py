@@ -15,7 +15,7 @@ from gpuemb.distributed.ranks import RankWorker
 from gpuemb.distributed.routing import route
 from gpuemb.ps.bodies import Spool
 from gpuemb.ps.tier import TIMEOUT, Tier
-from gpuemb.ps.transfer import NOTHING_TO_PUBLISH, announce
+from gpuemb.ps.transfer import NOTHING_TO_PUBLISH
 from gpuemb.ps.transfer import TIMEOUT as BASE_TIMEOUT
 from gpuemb.rpc.security import Credentials
 from gpuemb.store.applying import by_kind, select
@@ -59,9 +59,7 @@ class Publisher:
         self.extras = checked_extras(extras)
         self.tier = Tier(addresses, credentials, parse_duration("timeout", timeout))
         try:
-            self.tier.join(contents.modules, is_published=True)
-            if self.extras and not self._rank:
-                announce(self.tier, self.extras)
+            self.tier.join(contents.modules, is_published=True, extras=self.extras)
         except BaseException:
             self.close()
             raise

@@ -13,14 +13,13 @@ from gpuemb.distributed.routing import MAX_OWNERS
 from gpuemb.ps import plain_rows
 from gpuemb.ps.bodies import Spool, as_bodies
 from gpuemb.ps.metrics import ShardCollector
-from gpuemb.ps.model import EXTRAS_KEY
 from gpuemb.ps.protocol import CHANGE_HEADER, PLACE_HEADER, SERVICE, WIRE_TYPES, Place, held_version, plain
 from gpuemb.ps.shard import FED_BY, Shard
 from gpuemb.rpc.errors import RpcError
 from gpuemb.rpc.security import Role
 from gpuemb.rpc.server import Method, Services
 from gpuemb.store.chunks import Update
-from gpuemb.store.manifest import Progress, checked_extras
+from gpuemb.store.manifest import Progress
 from gpuemb.store.replica import GapError
 from gpuemb.table import changes
 from gpuemb.table.group import TableGroup
@@ -116,7 +115,8 @@ class ShardService:
         modules = request.field("modules", dict)
         if not all(isinstance(one, dict) and one.keys() == {"tables", "progress"} for one in modules.values()):
             raise ValueError("each module must have its tables and its progress")
-        self._shard.register(place, modules, request.field("is_published", bool))
+        extras = request.field("extras", dict | None) or {}
+        self._shard.register(place, modules, request.field("is_published", bool), extras)
         return self._describe(request, context)
 
     def _read(self, request: Message, context: Any) -> Message:
@@ -198,9 +198,7 @@ class ShardService:
         model, dense = self._model, None if update.manifest.dense is None else update.tree("dense")
         if not isinstance(dense, dict | None):
             raise ValueError("dense weights must be a state_dict")
-        extras = {key: value for key, value in update.manifest.extras.items() if key != EXTRAS_KEY}
-        checked_extras(extras | {EXTRAS_KEY: model.extras()[EXTRAS_KEY]})  # or no snapshot could be saved
-        model.user_extras = extras
+        model.user_extras = model.fitting(update.manifest.extras)
         if dense is not None:
             model.dense = dense
         self._shard.note_change()

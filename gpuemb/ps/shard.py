@@ -43,19 +43,19 @@ class Shard:
         self.saved_at, self.failed_snapshots = time.time(), 0
         self._saving, self._counting = threading.RLock(), threading.Lock()
         self._changes = self._changes_in_draft = self._changes_saved = 0
-        self._has_unsaved_modules = False
+        self._must_save = False
         self._exported: list[str] = []
         with SnapshotWriter(directory):  # a second server on the directory stops here, before a long load
             model = recovery.recover(directory, self.ledger)
             if model is None and restore:
                 if position is None:
                     raise ValueError("--restore needs --shard, such as --shard 0/4")
-                model, self._has_unsaved_modules = recovery.reshard(restore, *position), True
+                model, self._must_save = recovery.reshard(restore, *position), True
         self.model = model or ShardModel()
         if self.model.place is not None:
             self._check_position(self.model.place)
         self._open()
-        if self._has_unsaved_modules:
+        if self._must_save:
             self.save()
         self._closed = threading.Event()
         self._ticker = threading.Thread(target=self._save_on_schedule, name="gpuemb-schedule", daemon=True)
@@ -76,8 +76,8 @@ class Shard:
         with self._counting:
             self._changes += 1
 
-    def register(self, place: Place, modules: Mapping[str, Any], is_published: bool) -> None:
-        """Makes the modules that are new here, and returns when a restart would bring them back."""
+    def register(self, place: Place, modules: Mapping[str, Any], is_published: bool, extras: dict[str, Any]) -> None:
+        """Makes the modules that are new here, takes `extras` if it has none, and returns when all is saved."""
         with self._saving:
             model, own = self.model, self.model.place or place
             self._check_position(place)
@@ -90,22 +90,24 @@ class Shard:
                 if problem := agreement.difference(modules[name]["tables"], model.tables[name]):
                     raise ValueError(f"the module {name!r} differs from the shard's: {problem}")
             if new := {name: module for name, module in modules.items() if name not in model.tables}:
-                self._add(own, new, is_published)
-            if self._has_unsaved_modules:
+                self._add(own, new, is_published, extras)
+            elif extras and not model.user_extras:
+                model.user_extras, self._must_save = model.fitting(extras), True
+            if self._must_save:
                 self.save()
 
-    def _add(self, place: Place, modules: Mapping[str, Any], is_published: bool) -> None:
+    def _add(self, place: Place, modules: Mapping[str, Any], is_published: bool, extras: dict[str, Any]) -> None:
         model, tables = self.model, {name: module["tables"] for name, module in modules.items()}
-        model.extras(tables=model.tables | tables)  # refuses more than a snapshot could describe
+        extras = model.fitting(model.user_extras or extras, tables=model.tables | tables, place=place)
         parts = model.build(tables, place)
         for name, part in parts.items():
             changes.restart(part.group, Progress.model_validate(modules[name]["progress"]).model_dump())
         self._snapshotter.close()
-        model.is_published = is_published
+        model.is_published, model.user_extras = is_published, model.user_extras or extras
         model.add(parts, tables)
         if model.place is None:
             model.begin_run(place)
-        self._has_unsaved_modules = True
+        self._must_save = True
         self._open()
 
     def _check_position(self, place: Place) -> None:
@@ -128,7 +130,7 @@ class Shard:
         with self._saving:
             self._snapshotter.start()
             self._note(saved := self._snapshotter.save(self._extras))
-            self._has_unsaved_modules = False
+            self._must_save = False
             return saved.version
 
     @contextmanager

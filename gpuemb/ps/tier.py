@@ -80,8 +80,11 @@ class Tier:
         self.run = known and known.run
         return described
 
-    def join(self, modules: Mapping[str, TableModule], *, is_published: bool) -> dict[str, Any]:
-        """Checks modules against the shards', makes those that they lack, and returns each one's progress there."""
+    def join(self, modules: Mapping[str, TableModule], *, is_published: bool, extras: dict[str, Any]) -> dict[str, Any]:
+        """Checks modules against the shards', makes those that they lack, and returns each one's progress there.
+
+        Shards with no extras take these along with the modules, so that no server sees the tables without them.
+        """
         ours: dict[str, Any] = {
             name: {"tables": tables_of(module), "progress": changes.progress(module.group)}
             for name, module in modules.items()
@@ -94,15 +97,15 @@ class Tier:
         known, self.is_published = described[0]["modules"], described[0]["is_published"]
         if known and not ours.keys() & known.keys():
             raise ValueError(f"these shards hold another model, with the modules {list(known)}, not {list(ours)}")
-        if is_published or any(ours.keys() - shard["modules"].keys() for shard in described):
-            known = self._register(ours, is_published)
+        if is_published or extras or any(ours.keys() - shard["modules"].keys() for shard in described):
+            known = self._register(ours, is_published=is_published, extras=extras)
         return {name: known[name]["progress"] for name in ours}
 
-    def _register(self, modules: dict[str, Any], is_published: bool) -> dict[str, Any]:
+    def _register(self, modules: dict[str, Any], **fields: Any) -> dict[str, Any]:
         """Shard 0 goes first, and so decides between the runs and seeds of workers that start together."""
 
         def request(run: str, shard: int) -> Message:
-            return plain(place=Place(run, shard, len(self)), modules=modules, is_published=is_published)
+            return plain(place=Place(run, shard, len(self)), modules=modules, **fields)
 
         first = self._start(0, "Register", request(self.run or secrets.token_hex(8), 0))().header
         run = self.run = first["place"][0]

@@ -38,16 +38,6 @@ def send_extras(tier: Tier, shard: int, extras: dict[str, Any]) -> None:
         tier.upload(shard, "SetDense", spool.dense_update(None, extras))
 
 
-def announce(tier: Tier, extras: dict[str, Any]) -> None:
-    """Gives new shards their extras ahead of any weights, so that servers wait for the model that those describe."""
-    with Spool() as spool:
-        if spool.receive(tier.download(0, "GetDense", plain())).manifest.extras:
-            return
-    for shard in reversed(range(len(tier))):  # shard 0 last, since it is the one that is asked
-        send_extras(tier, shard, extras)
-    tier.ask("Save", timeout=TIMEOUT)
-
-
 def fetch_dense(tier: Tier, model: torch.nn.Module) -> dict[str, Any] | None:
     with Spool() as spool:
         update, contents = spool.receive(tier.download(0, "GetDense", plain())), Contents(model)

@@ -21,6 +21,7 @@ from gpuemb.training.history import open_history
 from gpuemb.training.options import TrainOptions, rank, workers
 from gpuemb.training.replay import replay
 from gpuemb.training.result import Report
+from gpuemb.training.saved import model_extras
 from gpuemb.training.scoring import FROZEN, ONLINE, Scoreboard, frozen_copy
 from gpuemb.training.timeline import Timeline, stats_of
 from gpuemb.training.trainer import Trainer
@@ -84,9 +85,10 @@ class _Run:
         self.model = ClickModel(spec, device=options.device, hbm_limit=options.hbm_limit)
         self._tier: Attachment | None = None
         if options.ps:
-            from gpuemb.training.workers import attached
+            from gpuemb.ps import attach
 
-            self._tier = stack.enter_context(attached(self.model, options.ps))
+            # With the extras, servers wait for this model, and do not turn ready on its bare tables.
+            self._tier = stack.enter_context(attach(self.model, options.ps, extras=model_extras(self.model)))
         self._board = Scoreboard(timeline)
         self._checkpoints: Checkpoints | TierCheckpoints | None = None
 

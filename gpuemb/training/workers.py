@@ -17,10 +17,9 @@ import gpuemb
 from gpuemb.data.batch import Batch
 from gpuemb.models import ClickModel
 from gpuemb.ps import Attachment
-from gpuemb.ps.transfer import announce, send_extras
+from gpuemb.ps.transfer import send_extras
 from gpuemb.training.checkpoints import RunRecord
 from gpuemb.training.options import TrainOptions, rank, workers
-from gpuemb.training.saved import model_extras
 from gpuemb.training.trainer import Trainer
 
 
@@ -39,15 +38,6 @@ def among_workers(options: TrainOptions) -> Iterator[TrainOptions]:
         yield options
     finally:
         dist.destroy_process_group()
-
-
-@contextmanager
-def attached(model: ClickModel, addresses: str) -> Iterator[Attachment]:
-    """Says at once what model this is: reading the files may take long, and servers must not turn ready meanwhile."""
-    with gpuemb.ps.attach(model, addresses) as attachment:
-        if not rank():
-            announce(attachment.tier, model_extras(model))
-        yield attachment
 
 
 def published_extras(tier: Attachment, device: str) -> dict[str, Any] | None:

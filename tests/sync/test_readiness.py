@@ -3,7 +3,7 @@
 import pytest
 
 import gpuemb
-from gpuemb.ps.transfer import announce
+from gpuemb.ps.model import ShardModel
 from gpuemb.sync.feeds import TierFeed
 from gpuemb.training.saved import model_extras
 from gpuemb.training.trainer import Trainer
@@ -43,6 +43,14 @@ def test_not_ready_until_gpuemb_train_has_published(log, start_shards, monkeypat
             assert fetch(server.http_address, "/v2/models/default/ready")[0] == 200
 
 
+@pytest.mark.parametrize("option", ["--ps", "--publish-to"])
+def test_shards_know_the_model_before_they_show_its_tables(log, start_shards, monkeypatch, option):  # noqa: F811
+    add, seen = ShardModel.add, []
+    monkeypatch.setattr(ShardModel, "add", lambda self, *parts: [seen.append(self.user_extras), add(self, *parts)])
+    report("train", log, *OPTIONS, option, ",".join(addresses(start_shards(2))))
+    assert ["model" in extras for extras in seen] == [True, True]
+
+
 def test_tables_go_on_answering_while_a_model_is_awaited(start_shards, start_serving_shards):
     shards, serving_shards, model = start_shards(2), start_serving_shards(1), click_model()
     with (
@@ -53,7 +61,7 @@ def test_tables_go_on_answering_while_a_model_is_awaited(start_shards, start_ser
     ):
         wait_until(lambda: is_ready(whole) and is_ready(hot))
         cache = hot.replica.tables["user"].worker
-        announce(attachment.tier, model_extras(model))
+        attached(click_model(), shards, extras=model_extras(model)).close()
         for server in (whole, hot):
             wait_until(lambda server=server: server.replica.status.problem == WAITING)
             assert not is_ready(server)
