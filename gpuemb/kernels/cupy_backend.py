@@ -1,6 +1,7 @@
 """The CUDA backend: CuPy compiles the kernels with NVRTC and launches them on torch's current stream."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -33,6 +34,25 @@ def _kernel(unit: str, dim: int, name: str, device_index: int) -> Any:
     return _module(unit, dim).get_function(f"gpuemb_{name}")
 
 
+_dropped_in_capture: list[Any] = []
+
+
+def _pinned_bytes(nbytes: int) -> np.ndarray:
+    """torch's pinned allocator would round up to a power of two, and never give memory back."""
+    memory = cupy.cuda.PinnedMemory(nbytes, _PORTABLE_AND_MAPPED)
+    array = np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
+    weakref.finalize(array, _release, memory).atexit = False
+    return array
+
+
+def _release(memory: Any) -> None:
+    """The collector may drop an old module during a graph's capture, and cudaFreeHost would void the capture."""
+    if torch.cuda.is_current_stream_capturing():
+        _dropped_in_capture.append(memory)
+    else:
+        _dropped_in_capture.clear()
+
+
 class _StreamHandle:
     def __init__(self, handle: int) -> None:
         self._handle = handle
@@ -58,7 +78,8 @@ class CupyBackend(GpuBackend):
         self._reserved = _RESERVED_SHARE * self._free_bytes()
         self._lock = threading.RLock()
         self._use_stream(torch.cuda.current_stream(index))
-        self._graph_inputs = self.allocate(_GRAPH_INPUT_BYTES, on_host=True)
+        with torch.inference_mode(False):  # or only captures in inference mode could write to it
+            self._graph_inputs = self.allocate(_GRAPH_INPUT_BYTES, on_host=True)
 
     def _use_stream(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
@@ -94,11 +115,9 @@ class CupyBackend(GpuBackend):
         try:
             if not on_host:
                 return torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
-            # torch's pinned allocator rounds up to a power of two and never gives memory back.
-            pinned = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes, _PORTABLE_AND_MAPPED), 0)
+            return torch.from_numpy(_pinned_bytes(nbytes)).zero_()
         except (torch.OutOfMemoryError, cupy.cuda.runtime.CUDARuntimeError) as error:
             raise MemoryError(str(error)) from error
-        return torch.from_numpy(np.frombuffer(pinned, np.uint8, nbytes)).zero_()
 
     def _free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)

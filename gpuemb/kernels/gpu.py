@@ -26,13 +26,16 @@ def unit_source(unit: str, dim: int) -> str:
     return f'#define GPUEMB_DIM {dim}\n#include "gpu/{unit}.cu"\n'
 
 
-_dtype = cache(np.dtype)
+@cache
+def _opaque(size: int) -> np.dtype:
+    """Without fields, which NumPy would describe to CuPy, in Python, at every launch."""
+    return np.dtype((np.void, size))
 
 
 def by_value(argument: Any) -> Any:
     """CuPy passes NumPy scalars, and arrays of one structure, by value."""
     if isinstance(argument, ctypes.Structure):
-        return np.frombuffer(bytearray(argument), _dtype(type(argument)))
+        return np.frombuffer(bytearray(argument), _opaque(ctypes.sizeof(argument)))
     return np.int64(argument.value)
 
 

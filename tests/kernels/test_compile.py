@@ -15,12 +15,14 @@ from gpuemb.kernels import abi
 from gpuemb.kernels.cupy_backend import COMPILE_OPTIONS
 from gpuemb.kernels.gpu import UNITS, by_value, unit_source
 
+ADDED_BY_CUPY = ["-ftz=true", "--device-as-default-execution-space"]
+
 
 @cache
 def compiled(source, architecture):
-    """The cubin and the assembler's report. CuPy adds -ftz=true."""
+    """The cubin and the assembler's report."""
     program = nvrtc.createProgram(source, "kernels.cu", [], [])
-    options = [*COMPILE_OPTIONS, "-ftz=true", f"-arch=sm_{architecture}", "--ptxas-options=-v", "--no-cache"]
+    options = [*COMPILE_OPTIONS, *ADDED_BY_CUPY, f"-arch=sm_{architecture}", "--ptxas-options=-v", "--no-cache"]
     try:
         nvrtc.compileProgram(program, options)
     except nvrtc.NVRTCError:
@@ -68,5 +70,5 @@ def test_cupy_gets_each_argument_as_one_element_with_the_same_bytes(name):
     struct = getattr(abi, name)
     argument = struct.from_buffer_copy(np.random.default_rng(0).bytes(ctypes.sizeof(struct)))
     packed = by_value(argument)
-    assert packed.shape == (1,)
+    assert (packed.shape, packed.dtype.names) == ((1,), None)
     assert ctypes.string_at(packed.ctypes.data, packed.itemsize) == bytes(argument)
