@@ -31,7 +31,7 @@ class Batch:
         return torch.where(self.labels > 0, 1, 1 / self.negative_rates)
 
     def to(self, device: torch.device) -> Batch:
-        if device.type == "cpu":
+        if device.type == "cpu" or self.labels.is_cuda:  # what is on the device cannot be pinned
             return self
         parts = (self.ids, self.dense, self.labels)
         ids, dense, labels = (part.pin_memory().to(device, non_blocking=True) for part in parts)

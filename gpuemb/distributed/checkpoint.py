@@ -46,7 +46,7 @@ def full_state_dict(model: torch.nn.Module) -> dict[str, Any]:
 def _gather(worker: RankWorker, own: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
     """Every rank's tensors on rank 0, and nothing on the others."""
     group = worker.process_group
-    wire = worker.module.device if "nccl" in dist.get_backend(group) else "cpu"
+    wire = worker.module.device if "nccl" in dist.get_backend_config(group) else "cpu"
     own = {name: part.as_subclass(torch.Tensor) for name, part in own.items()}
     shapes = worker.everyone(lambda: {name: list(part.shape) for name, part in own.items()})
     if worker.rank:

@@ -155,7 +155,7 @@ class RankWorker(Worker):
     def _exchange(self, call: str, messages: Iterable[Message]) -> list[Message]:
         """All-to-all. Every call starts with a round of the same shape, so ranks that are out of step find out."""
         device = self.module.device
-        wire = device if "nccl" in dist.get_backend(self.process_group) else torch.device("cpu")
+        wire = device if "nccl" in dist.get_backend_config(self.process_group) else torch.device("cpu")
         bodies: list[Any] = [message.body for message in messages]
         sent, what = [len(body) for body in bodies], [list(_CALLS).index(call), self._tag * (call != "Describe")]
         announced = torch.tensor([[size, *what] for size in sent], device=wire)

@@ -103,7 +103,7 @@ class TableModule(torch.nn.Module):
         return outputs if proxy.dtype == torch.float32 else [output.to(proxy.dtype) for output in outputs]
 
     def _refuse_silent_faults(self, proxy: torch.Tensor) -> None:
-        if torch.compiler.is_exporting():
+        if torch.compiler._is_exporting_flag:  # torch 2.11 compiles is_exporting() as True
             raise RuntimeError(
                 "torch.export cannot hold a gpuemb table, whose rows are not tensors. Export the dense part of "
                 "the model, or copy table.read(table.ids()) into an nn.Embedding."

@@ -179,6 +179,8 @@ class TableGroup:
             raise ValueError(f"a batch holds at most {MAX_STEP_IDS:,} ids, got {count * layout.layers:,}")
         with backend.session():
             self.begin_call()
+            if backend.uses_several_streams:
+                backend.keep_until_read(plan.features)
             trace = backend.empty((layout.layers * count, 2), torch.int64) if traced else None
             bounds = backend.zeros(1 + 2 * layout.lookup_count, torch.int64)
             arguments = self._lookup_arguments(plan, bags, base, purpose, trace, bounds)

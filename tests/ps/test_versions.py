@@ -60,7 +60,7 @@ def test_a_follower_that_was_long_away_still_gets_a_delta(start_shards, monkeypa
 
 
 def test_a_publisher_feeds_the_tier(start_shards, device):
-    shards, model, reader, copy = start_shards(3), Everything(device=device), Everything(1), Everything(2)
+    shards, (model, reader, copy) = start_shards(3), (Everything(seed, device) for seed in range(3))
     publisher, replica = Publisher(model, addresses(shards)), Replica(copy, shard_of=owner_of)
     attached = attach(reader, addresses(shards))
     for step in range(3):
@@ -73,7 +73,7 @@ def test_a_publisher_feeds_the_tier(start_shards, device):
         attached.load_dense()
         assert kinds(follow(publisher.tier, replica)).count("base") == (3, 0, 1)[step]
         for other in (reader, copy):
-            assert_same_model(other.to(device), model)
+            assert_same_model(other, model)
 
 
 def test_a_publisher_and_workers_do_not_share_a_tier(start_shards):
