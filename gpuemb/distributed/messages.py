@@ -24,7 +24,7 @@ _ALIGNMENT = 16  # of each matrix, as kernels need
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
-_address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
+address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(("PyBytes_AsString", ctypes.pythonapi))
 _Memory = ctypes.c_char * (1 << 31)  # one type for all lengths, because ctypes is slow to make them
 
 
@@ -91,11 +91,24 @@ def blank_rows(lengths: Sequence[int], dims: Sequence[int]) -> Blank:
     return Blank(torch.float32, _matrix_starts(lengths, dims)[-1])
 
 
-def memory_of(body: bytes) -> np.ndarray:
-    """Writable, and keeping the body alive."""
-    memory: Any = _Memory.from_address(_address_of(body))
+def _writable(body: bytes) -> Any:
+    """A buffer that starts with the body, keeps it alive, and goes on past its end."""
+    memory: Any = _Memory.from_address(address_of(body))
     memory.body = body
-    return np.frombuffer(memory, np.uint8, len(body))
+    return memory
+
+
+def memory_of(body: bytes) -> np.ndarray:
+    return np.frombuffer(_writable(body), np.uint8, len(body))
+
+
+def values_in(body: bytes, dtype: torch.dtype, count: int, offset: int = 0) -> torch.Tensor:
+    """A view of part of the body."""
+    if offset + count * dtype.itemsize > len(body):
+        raise ValueError(f"a message of {len(body):,} bytes cannot hold {count:,} values of {dtype}")
+    if not count:  # which frombuffer refuses
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(_writable(body), dtype=dtype, count=count, offset=offset)
 
 
 def in_bytes(length: int) -> bytes:

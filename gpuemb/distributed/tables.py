@@ -52,7 +52,8 @@ class SpreadTable(Table):
         routes = route(ids, self.worker.owners)
         parts = self._ask_owners(ids, routes, with_rows)
         if len(parts) == 1:
-            return parts[0].to(ids.device)  # nobody else has the reply, so it needs no copy
+            # Nobody else has the reply, so it needs no copy.
+            return parts[0] if ids.is_cpu else parts[0].to(ids.device)
         values = torch.empty((len(ids), *parts[0].shape[1:]), dtype=parts[0].dtype, device=ids.device)
         for path, part in zip(routes, parts, strict=True):
             values[path.positions] = part.to(ids.device)

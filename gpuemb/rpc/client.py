@@ -20,6 +20,7 @@ _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.enable_retries", 0),  # it would keep a copy of each body
     ("grpc.use_local_subchannel_pool", 1),
     # A restarted peer is found within a second, and a cut connection within two keepalives.

@@ -3,7 +3,6 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import grpc
 
 from gpuemb.rpc.errors import RpcError, as_rpc_error
+from gpuemb.rpc.pool import WarmPool
 from gpuemb.rpc.security import Listener, Role
 
 MAX_MESSAGE_BYTES = 1 << 30
@@ -46,7 +46,7 @@ class GrpcServer:
         threads: int = 16,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
-        self._pool = ThreadPoolExecutor(threads, "gpuemb-rpc")
+        self._pool = WarmPool(threads, "gpuemb-rpc")
         self._server = grpc.server(self._pool, options=server_options(max_message_bytes))
         self.port = bind(self._server, listener, port, _with_stream_quota(services, threads - threads // 4))
         self.address = listener.address(self.port)

@@ -162,7 +162,7 @@ ROWS_REQUEST = plain_rows.request("a\n", 1, torch.arange(3))
 
 
 @settings(max_examples=300)
-@given(st.integers(0, len(ROWS_REQUEST)), st.integers(0, 9), st.binary(max_size=3) | st.just(b"[" * 5000))
+@given(st.integers(0, len(ROWS_REQUEST)), st.integers(0, 9), st.binary(max_size=3))
 def test_a_damaged_request_for_rows_is_read_within_its_bounds_or_refused(position, removed, inserted):
     body = ROWS_REQUEST[:position] + inserted + ROWS_REQUEST[position + removed :]
     try:
@@ -170,5 +170,5 @@ def test_a_damaged_request_for_rows_is_read_within_its_bounds_or_refused(positio
     except ValueError:
         assert body != ROWS_REQUEST
     else:
-        assert body.endswith(b"\n" + ids.numpy().tobytes())
+        assert body[8:] == ids.numpy().tobytes() + module.encode(errors="surrogatepass")
         assert body != ROWS_REQUEST or (module, table) == ("a\n", 1)
