@@ -156,7 +156,7 @@ class AttachedWorker(Worker):
             numbers = {name: torch.as_tensor(value, dtype=torch.float64).tolist() for name, value in options.items()}
             header = self.header(rule=rule, options=numbers)
             requests = self.gradient_messages(pending, pending.factor(), header)
-            self.tier.change("Push", requests, self.module.group.backend.while_idle)
+            self.module.group.backend.while_idle(lambda: self.tier.change("Push", requests))
 
     def restart(self, progress: dict[str, Any], *, is_whole: bool) -> None:
         if not is_whole:

@@ -1,10 +1,9 @@
 """A client of all the shards at once."""
 
-import operator
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -138,17 +137,17 @@ class Tier:
     def start(
         self, method: str, requests: Iterable[Message], timeout: float | None = None, *, ahead: bool = False
     ) -> Callable[[], list[Message]]:
-        """Sends each shard its request, which must be safe to repeat. Returns a function that waits for all."""
-        self.finish_changes()
-        waits = [self._start(index, method, one, timeout=timeout, ahead=ahead) for index, one in enumerate(requests)]
-        replies: list[Message] = []
+        """Returns a function that gives all the replies. Requests go out at once if they are wanted `ahead`, or else
+        when it is called. They must be safe to repeat."""
 
-        def wait() -> list[Message]:
-            if not replies:
-                replies[:] = [reply() for reply in reversed(waits)][::-1]
-            return replies
+        @cache
+        def send() -> list[Callable[[], Message]]:
+            self.finish_changes()
+            return [self._start(index, method, one, timeout=timeout, ahead=ahead) for index, one in enumerate(requests)]
 
-        return wait
+        if ahead:
+            send()
+        return cache(lambda: [reply() for reply in reversed(send())][::-1])
 
     def call(self, method: str, bodies: Iterable[bytes]) -> list[bytes]:
         """`start` and its wait, for bodies that are not messages."""
@@ -162,9 +161,7 @@ class Tier:
         body: Any = request.body
         return self.clients[shard].download(method, body, metadata=self.metadata(shard), timeout=timeout)
 
-    def change(
-        self, method: str, requests: Iterable[Message], run_wait: Callable[[Callable[[], None]], None] = operator.call
-    ) -> None:
+    def change(self, method: str, requests: Iterable[Message]) -> None:
         """Has each shard apply its request once. One that stays unanswered is sent again before any later call."""
         with self._changing:
             self.finish_changes()
@@ -173,7 +170,7 @@ class Tier:
             for index, request in enumerate(requests):
                 self._unanswered[index] = method, request, self._number
                 replies[index] = self._start(index, *self._unanswered[index])
-            run_wait(partial(self._await_changes, replies))
+            self._await_changes(replies)
 
     def finish_changes(self) -> None:
         if self._unanswered:
