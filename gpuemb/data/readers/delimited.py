@@ -40,7 +40,6 @@ class DelimitedReader:
     def chunks(self) -> Iterator[Chunk]:
         last = None
         for first_line, text, chunk in self._chunks():
-            self._refuse_subtotals(first_line, text)
             yield chunk
             if end := len(text.rstrip(f'{self._dialect.separator}" \t\n')):
                 last = first_line, text, end
@@ -127,7 +126,11 @@ class DelimitedReader:
         columns = {name: table[names[index]].combine_chunks() for name, index in self._positions.items()}
         if first_line == self._dialect.lines_above_data + 1:
             self._refuse_thousands_points(columns)
-        return {name: _trim(cells) for name, cells in columns.items()} if " " in text else columns
+        if " " in text:
+            columns = {name: _trim(cells) for name, cells in columns.items()}
+        if totals.may_hold_subtotals([columns[name] for name in self._features]):
+            self._refuse_subtotals(first_line, text)
+        return columns
 
     def _refuse_thousands_points(self, columns: Columns) -> None:
         """Fractions seldom all have three digits, none below 1, in a column whose other numbers are whole and small."""

@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
+import pyarrow as pa
 
-from gpuemb.data.cells import to_numbers
+from gpuemb.data.cells import is_filled, to_numbers
 from gpuemb.data.errors import CellError
 from gpuemb.data.readers.base import Chunk
 
@@ -20,13 +22,19 @@ def has_caption(cells: Sequence[str]) -> bool:
     return bool(_CAPTION.fullmatch(next(filter(None, cells), "")))
 
 
+def may_hold_subtotals(id_columns: Sequence[pa.Array]) -> bool:
+    """Whether any row has so few ids. This spares most files a search of their text."""
+    too_many = min(2, len(id_columns))
+    ids_so_far = accumulate(is_filled(cells).astype(np.int32) for cells in id_columns)
+    return all((counts < too_many).any() for counts in ids_so_far)
+
+
 def lines_that_mention_totals(text: str) -> Iterator[tuple[int, int]]:
     """Where each starts and ends. `text` ends with a line break."""
     end = 0
-    if "otal" in text or "OTAL" in text:  # many times faster than the pattern
-        while word := _WORD.search(text, end):
-            end = text.index("\n", word.end())
-            yield text.rfind("\n", 0, word.start()) + 1, end
+    while word := _WORD.search(text, end):
+        end = text.index("\n", word.end())
+        yield text.rfind("\n", 0, word.start()) + 1, end
 
 
 def is_subtotal(cells: Sequence[str], id_columns: Sequence[int]) -> bool:
