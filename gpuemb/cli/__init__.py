@@ -1,5 +1,6 @@
 """The `gpuemb` command. Each command is a module here, and imports torch only once it runs."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -40,4 +41,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     keep_freed_memory()
     collect_garbage_rarely()
-    app(prog_name="gpuemb")
+    try:
+        app(prog_name="gpuemb")
+    finally:
+        gc.freeze()  # or Python would search all of torch's objects on its way out

@@ -8,6 +8,7 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from gpuemb.nn.gradient import GradientQueue
+from gpuemb.optim.eager import EagerOptimizer
 from gpuemb.table.group import TableGroup
 
 Params = torch.nn.Module | Iterable[torch.nn.Module | torch.Tensor | dict[str, Any]]
@@ -36,7 +37,7 @@ def hooked_on_demand(step: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-class RowOptimizer(torch.optim.Optimizer):
+class RowOptimizer(EagerOptimizer):
     rule: ClassVar[str]
     steps_tables = True
 

@@ -11,6 +11,7 @@ import gpuemb
 from gpuemb.data.batch import Batch
 from gpuemb.data.dataset import Dataset
 from gpuemb.models import ClickModel
+from gpuemb.optim import eager
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Trainer:
         self.steps = 0  # in this process
         self.on_scores: Callable[[Batch, torch.Tensor], None] | None = None  # gets a batch's logits before its update
         self._dense_lr = dense_lr
-        self._adam = torch.optim.Adam(model.network.parameters(), lr=dense_lr, fused=True)
+        self._adam = eager.Adam(model.network.parameters(), lr=dense_lr, fused=True)
         self.optimizer = gpuemb.optim.Combined(gpuemb.optim.RowwiseAdagrad(model, lr=lr), self._adam)
 
     def fit(self, dataset: Dataset, epochs: int) -> Iterator[Batch]:

@@ -171,3 +171,10 @@ def test_real_logs(files, options, examples, auc):
     result = report("train", *sorted(REAL_LOGS.glob(files)), *options.split())
     assert result["examples"] == examples
     assert result["auc"] >= auc
+
+
+def test_training_saving_and_resuming_never_import_the_compiler(log, tmp_path):
+    code = "import sys; sys.modules['torch._dynamo'] = None; from gpuemb.cli import main; main()"
+    command = [sys.executable, "-c", code, "train", log, *OPTIONS, "--out", tmp_path / "model", "--resume", "--json"]
+    reports = [json.loads(subprocess.check_output([*command, "--epochs", epochs])) for epochs in "12"]
+    assert [one["resumed_at"] for one in reports] == [0, 400]
