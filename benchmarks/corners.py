@@ -18,10 +18,10 @@ import torch
 
 import gpuemb
 from benchmarks.contestants import Gpuemb, TorchSparse
-from benchmarks.timing import compare, first_touch_bandwidth, record, time_calls
+from benchmarks.copy_cases import OPERATIONS, copy_calls
+from benchmarks.timing import Calls, compare, first_touch_bandwidth, record, time_calls
 from benchmarks.workloads import Workload, make_batches, power_law_ranks, raw_ids, scrambled
 
-Calls = tuple[Callable[[int], object], Callable[[int], object]]
 BATCHES = 4
 # torch has no row-wise Adagrad or FTRL, so its Adagrad stands in.
 OPTIMIZERS = {"SGD": "SGD", "Adagrad": "Adagrad", "RowwiseAdagrad": "Adagrad", "Adam": "SparseAdam", "Ftrl": "Adagrad"}
@@ -169,6 +169,7 @@ def table_calls(method: str, size: int, device: torch.device) -> Calls:
             lambda rows: (weight.index_fill_(0, rows, 0), weight.index_put_((rows,), values)),
         ),
         "len": (lambda _: len(table), lambda _: int(is_used.count_nonzero())),
+        "stats": (lambda _: table.stats(), lambda _: {"rows": int(is_used.count_nonzero()), "bytes": weight.nbytes}),
         "ids": (lambda _: table.ids(), lambda _: is_used.nonzero()),
         "expire": (lambda _: table.expire(), lambda _: (touched < 0).nonzero()),
     }
@@ -188,8 +189,11 @@ def all_cases() -> Iterator[tuple[str, bool, Callable[[torch.device], Calls]]]:
     for method in ("read", "write", "contains", "erase and write"):
         for size in (1, 1_000_000):
             yield f"{method}: ids={size}", False, partial(table_calls, method, size)
-    for method in ("len", "ids", "expire"):
+    for method in ("len", "stats", "ids", "expire"):
         yield method, False, partial(table_calls, method, 1)
+    for operation in OPERATIONS:
+        for rows in (1000, 2_000_000):
+            yield f"{operation}: rows={rows}", False, partial(copy_calls, operation, rows)
 
 
 def measure(pair: Calls, trains: bool, device: torch.device) -> dict[str, float]:

@@ -12,6 +12,7 @@ import torch
 from gpuemb.kernels.host_memory import map_pages
 
 RESULTS = Path(__file__).parent / "results"
+Calls = tuple[Callable[[int], object], Callable[[int], object]]  # gpuemb's, and its peer's
 
 
 def synchronize(device: torch.device) -> None:

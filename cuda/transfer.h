@@ -2,6 +2,7 @@
 #pragma once
 
 #include "admission.h"
+#include "pooling.h"
 #include "vectors.h"
 
 namespace gpuemb {
@@ -49,11 +50,17 @@ GPUEMB_FN void list_rows(const Items& items, i64 run) {
       *list++ = block * kBlockRows + lowest_bit(selected);
 }
 
-// For each of `rows`: its id in `ids`, its time in `values` (0 if it is free), and `weights` and `state`
+// For each of `span` `rows`: its id in `ids`, its time in `values` (0 if it is free), and `weights` and `state`
 // unless they are null.
 GPUEMB_FN void copy_rows_out(const Items& items, i64 item, Lanes lanes) {
   const Table& table = items.group.tables[items.table];
   const u32 row = items.rows[item];
+  if (kPrefetches && items.weights && item + kRowsAhead < items.span) {
+    const u32 ahead = items.rows[item + kRowsAhead];
+    prefetch(&header_of(table, ahead), sizeof(Header));
+    prefetch(weights_of(table, ahead), table.row_bytes);
+    if (items.state) prefetch(state_of(table, ahead), table.state_floats * 4);
+  }
   if (lanes.index == 0) {
     items.ids[item] = header_of(table, row).id;
     items.values[item] = header_of(table, row).touched;

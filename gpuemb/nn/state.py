@@ -121,7 +121,8 @@ def import_state(group: TableGroup, tensors: Mapping[str, torch.Tensor], *, name
         for prefix, table in table_prefixes(group, named=named):
             whole = [tensors.get(prefix + name) for name in Rows._fields]
             length = max(changes.CHUNK_BYTES // table.storage.slabs.row_bytes, 1)
-            for start in range(0, len(tensors[prefix + "ids"]), length):
+            changes.expect_rows(table, count := len(tensors[prefix + "ids"]))
+            for start in range(0, count, length):
                 rows = Rows._make(None if part is None else part[start : start + length] for part in whole)
                 changes.apply_rows(table, rows)
             if prefix + _WAITING[0] in tensors and table.config.admit_after > 1:

@@ -228,6 +228,7 @@ def copy_group(source: TableGroup, device: torch.device) -> TableGroup:
         target.is_replica = source.is_replica
         restart(target, progress(source))
         for old, new in zip(all_tables(source), all_tables(target), strict=True):
+            expect_rows(new, len(old))
             for rows in changed_rows(old, None, with_state=True):
                 apply_rows(new, rows)
             apply_waiting(new, waiting_ids(old))

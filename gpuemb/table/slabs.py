@@ -107,11 +107,11 @@ class Slabs:
     def header_column(self, name: str, rows: int) -> torch.Tensor:
         """`id` or `touched` of the first `rows` rows, used or not."""
         column = getattr(abi.Header, name).offset // 8
-        headers = (
-            slab.header_arrays()[0].view(torch.int64).view(slab.rows, -1)
-            for slab in self._slabs[: rows // self.slab_rows + 1]
+        columns = (
+            slab.header_arrays()[0].view(torch.int64).view(slab.rows, -1)[: rows - first, column]
+            for first, slab in zip(range(0, rows + 1, self.slab_rows), self._slabs, strict=False)
         )
-        return torch.cat([header[:, column] for header in headers])[:rows]
+        return torch.cat(list(columns))
 
     def describe(self) -> None:
         """Brings the device's directory and the host's descriptor up to date."""

@@ -98,7 +98,8 @@ class Storage:
         """The rows' ids and times, which are 0 for free rows. Also fills fp32 `weights` and `state`."""
         ids, times = (self.context.backend.empty(rows.shape, torch.int64) for _ in range(2))
         dim = 1 if weights is None else self.config.dim
-        self.run("copy_rows_out", len(rows), dim, rows=rows, ids=ids, values=times, weights=weights, state=state)
+        targets = {"ids": ids, "values": times, "weights": weights, "state": state}
+        self.run("copy_rows_out", len(rows), dim, rows=rows, span=len(rows), **targets)
         return ids, times
 
     @property

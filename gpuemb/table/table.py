@@ -60,7 +60,10 @@ class Table:
         """The int64 id of every row, in no particular order."""
         with self.group.session():
             self.drop_expired_rows()
-            return self.storage.read_headers(self.storage.select_rows(0))[0]
+            storage, counters = self.storage, self.storage.counters()
+            if not counters["free_rows"]:  # no gaps to skip
+                return storage.slabs.header_column("id", int(counters["used_rows"]))
+            return storage.read_headers(storage.select_rows(0))[0]
 
     def contains(self, ids: Ids) -> torch.Tensor:
         with self.group.session():
