@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from gpuemb.data.errors import DataError
 
 CHUNK_CHARACTERS = 4 << 20
@@ -57,11 +59,11 @@ class TextFile:
             raise DataError(f"{self.path} is a damaged gzip file: {error}") from None
         text += rest
         try:
-            text.isascii() or text.encode()
+            encoded = np.frombuffer(text.encode(), np.uint8)
         except UnicodeEncodeError as error:
             line = self.next_line + text.count("\n", 0, error.start)
             raise DataError(f"{self.path}, line {line}: not UTF-8 text; save the file as UTF-8 or Parquet") from None
-        self.next_line += text.count("\n")
+        self.next_line += int(np.count_nonzero(encoded == ord("\n")))  # several times faster than str.count
         if len(rest) == LONGEST_RECORD and not rest.endswith("\n"):
             raise DataError(f"{self.path}, line {self.next_line}: longer than {LONGEST_RECORD:,} characters")
         return text if text.endswith("\n") or not text else text + "\n"
