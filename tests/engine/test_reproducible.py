@@ -71,7 +71,7 @@ def busy_run(device, size):
 def test_the_cpu_repeats_bitwise_at_any_thread_count(threads):
     threads(1)
     expected = busy_run("cpu", 40_000)
-    for count in (2, 3, 7):
+    for count in (2, 3, 7, 40):
         threads(count)
         assert_same_state(busy_run("cpu", 40_000), expected)
 
