@@ -160,6 +160,8 @@ def table_calls(method: str, size: int, device: torch.device) -> Calls:
     table = gpuemb.Embedding.from_pretrained(weight, ids=raw_ids(torch.arange(case.rows)), ttl=case.ttl).table
     rows = [row_numbers(case, batch).to(device) for batch in range(BATCHES)]
     ids = [raw_ids(part) for part in rows]
+    if method == "ids after an erase":  # which leaves a gap in the rows
+        table.erase(ids[0])
     methods: dict[str, Any] = {
         "read": (table.read, partial(weight.index_select, 0)),
         "write": (lambda ids: table.write(ids, values), lambda rows: weight.index_put_((rows,), values)),
@@ -171,6 +173,7 @@ def table_calls(method: str, size: int, device: torch.device) -> Calls:
         "len": (lambda _: len(table), lambda _: int(is_used.count_nonzero())),
         "stats": (lambda _: table.stats(), lambda _: {"rows": int(is_used.count_nonzero()), "bytes": weight.nbytes}),
         "ids": (lambda _: table.ids(), lambda _: is_used.nonzero()),
+        "ids after an erase": (lambda _: table.ids(), lambda _: is_used.nonzero()),
         "expire": (lambda _: table.expire(), lambda _: (touched < 0).nonzero()),
     }
     ours, theirs = methods[method]
@@ -189,7 +192,7 @@ def all_cases() -> Iterator[tuple[str, bool, Callable[[torch.device], Calls]]]:
     for method in ("read", "write", "contains", "erase and write"):
         for size in (1, 1_000_000):
             yield f"{method}: ids={size}", False, partial(table_calls, method, size)
-    for method in ("len", "stats", "ids", "expire"):
+    for method in ("len", "stats", "ids", "ids after an erase", "expire"):
         yield method, False, partial(table_calls, method, 1)
     for operation in OPERATIONS:
         for rows in (1000, 2_000_000):

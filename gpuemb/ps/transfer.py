@@ -27,15 +27,13 @@ NOTHING_TO_PUBLISH = (
 def send_dense(tier: Tier, model: torch.nn.Module, extras: dict[str, Any] | None) -> None:
     """Shard 0 keeps the weights. All keep the extras, so that any one's versions can say how to build the model."""
     for shard in range(len(tier)):
-        with Spool() as spool:
-            update = spool.dense_update(None if shard else Contents(model).dense_state(), extras)
-            tier.upload(shard, "SetDense", update)
+        send_extras(tier, shard, extras, None if shard else Contents(model).dense_state())
 
 
-def send_extras(tier: Tier, shard: int, extras: dict[str, Any]) -> None:
-    """The weights stay as they are."""
+def send_extras(tier: Tier, shard: int, extras: dict[str, Any] | None, dense: dict[str, Any] | None = None) -> None:
+    """Without `dense`, the weights stay as they are."""
     with Spool() as spool:
-        tier.upload(shard, "SetDense", spool.dense_update(None, extras))
+        tier.upload(shard, "SetDense", spool.dense_update(dense, extras))
 
 
 def fetch_dense(tier: Tier, model: torch.nn.Module) -> dict[str, Any] | None:
