@@ -29,6 +29,7 @@ from benchmarks.workloads import make_batches, raw_ids, workloads
 from gpuemb.cli.allocator import keep_freed_memory, keep_message_memory
 from gpuemb.rpc.client import Client
 from gpuemb.rpc.lifecycle import announce, start_service
+from gpuemb.rpc.lines import Wait
 from gpuemb.rpc.security import Listener, Role
 from gpuemb.rpc.server import GrpcServer, Method
 
@@ -118,19 +119,16 @@ def traffic_of(step: Callable[[], object], clients: Sequence[Client]) -> list[li
     """The request and reply bytes of a step's pull and push, for each shard."""
     sizes: list[list[tuple[int, int]]] = [[] for _ in clients]
 
-    def counting(client: Client, seen: list[tuple[int, int]]) -> dict[str, Any]:
-        def call(method: str, body: bytes, **options: Any) -> bytes:
-            reply = Client.call(client, method, body, **options)
-            seen.append((len(body), len(reply)))
-            return reply
-
-        return {"call": call, "start": lambda *arguments, **options: partial(call, *arguments, **options)}
+    def counted(client: Client, seen: list[tuple[int, int]], method: str, body: bytes, **options: Any) -> Wait:
+        reply = Client.start(client, method, body, **options)()
+        seen.append((len(body), len(reply)))
+        return lambda: reply
 
     for client, seen in zip(clients, sizes, strict=True):
-        vars(client).update(counting(client, seen))
+        vars(client)["start"] = partial(counted, client, seen)
     step()
     for client in clients:
-        del vars(client)["call"], vars(client)["start"]
+        del vars(client)["start"]
     return [list(call) for call in zip(*sizes, strict=True)]
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from gpuemb.table import changes
@@ -33,6 +34,17 @@ class Route(NamedTuple):
             torch.index_select(source, 0, self.positions, out=target)
         else:
             target.copy_(source[self.positions])
+
+    def scatter(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """The reverse of `gather`, for contiguous tensors."""
+        if self.positions is None:
+            target.copy_(source)
+        elif target.is_cpu and source.is_cpu:
+            # NumPy moves whole rows. torch moves each value, on threads that then spin while shards need the cores.
+            row = np.dtype((np.void, target.stride(0) * target.itemsize))
+            np.frombuffer(target.numpy(), row).put(self.positions.numpy(), np.frombuffer(source.numpy(), row))
+        else:
+            target[self.positions] = source.to(target.device)
 
 
 def route(ids: torch.Tensor, owners: int) -> list[Route]:

@@ -56,7 +56,7 @@ class SpreadTable(Table):
             return parts[0] if ids.is_cpu else parts[0].to(ids.device)
         values = torch.empty((len(ids), *parts[0].shape[1:]), dtype=parts[0].dtype, device=ids.device)
         for path, part in zip(routes, parts, strict=True):
-            values[path.positions] = part.to(ids.device)
+            path.scatter(part, values)
         return values
 
     def _ask_owners(self, ids: torch.Tensor, routes: list[Route], with_rows: bool) -> list[torch.Tensor]:

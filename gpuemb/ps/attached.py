@@ -233,7 +233,7 @@ class AttachedTable(SpreadTable):
         worker, dim = self.worker, self.dim
         if not with_rows or worker.event_time is not None:
             return super()._ask_owners(ids, routes, with_rows)
-        parts = (ids if path.positions is None else ids[path.positions] for path in routes)
+        parts = (ids if path.positions is None else ids.index_select(0, path.positions) for path in routes)
         replies = worker.tier.call("Rows", (plain_rows.request(worker.name, self.index, part) for part in parts))
         return [plain_rows.parse_reply(body, path.length, dim) for body, path in zip(replies, routes, strict=True)]
 

@@ -11,6 +11,8 @@ SERVICE = "gpuemb.ParameterServer"
 PLACE_HEADER = "gpuemb-shard"
 # The header that numbers a change: "SENDER NUMBER".
 CHANGE_HEADER = "gpuemb-change"
+# The methods that fetch rows, which go over lines.
+FREQUENT = frozenset({"Rows", "Read", "Pull"})
 # The types in which a follower may ask for rows. "None" is the table's own.
 WIRE_TYPES = {str(dtype): dtype for dtype in (None, *WIRE_DTYPES)}
 

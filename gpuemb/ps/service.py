@@ -1,6 +1,7 @@
 """A shard's gRPC methods."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpuemb.distributed.routing import MAX_OWNERS
 from gpuemb.ps import plain_rows
 from gpuemb.ps.bodies import Spool, as_bodies
 from gpuemb.ps.metrics import ShardCollector
-from gpuemb.ps.protocol import CHANGE_HEADER, PLACE_HEADER, SERVICE, WIRE_TYPES, Place, held_version, plain
+from gpuemb.ps.protocol import CHANGE_HEADER, FREQUENT, PLACE_HEADER, SERVICE, WIRE_TYPES, Place, held_version, plain
 from gpuemb.ps.shard import FED_BY, Shard
 from gpuemb.rpc.errors import RpcError
 from gpuemb.rpc.security import Role
@@ -59,7 +60,7 @@ class ShardService:
             "SetDense": Method(self._set_dense, Role.WRITE, upload=True),
             "Apply": Method(self._apply, Role.WRITE, upload=True),
         }
-        return {SERVICE: methods}
+        return {SERVICE: {name: replace(one, frequent=name in FREQUENT) for name, one in methods.items()}}
 
     def _unary(self, name: str, handle: Callable[[Message, Any], Message]) -> Callable[[bytes, Any], Any]:
         seconds = self._seconds.labels(name)

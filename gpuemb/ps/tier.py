@@ -15,7 +15,7 @@ from gpuemb.distributed.routing import MAX_OWNERS
 from gpuemb.distributed.worker import tables_of
 from gpuemb.nn.module import TableModule
 from gpuemb.ps.bodies import as_bodies
-from gpuemb.ps.protocol import CHANGE_HEADER, PLACE_HEADER, SERVICE, Place, plain
+from gpuemb.ps.protocol import CHANGE_HEADER, FREQUENT, PLACE_HEADER, SERVICE, Place, plain
 from gpuemb.rpc.client import Client
 from gpuemb.rpc.errors import RpcError
 from gpuemb.rpc.security import Credentials
@@ -211,6 +211,5 @@ class Tier:
         client, metadata = self.clients[shard], self.metadata(shard)
         if number is not None:
             metadata[CHANGE_HEADER] = f"{self._sender} {number}"
-        if ahead or shard < len(self) - 1:
-            return client.start(method, body, metadata=metadata, timeout=timeout)
-        return partial(client.call, method, body, metadata=metadata, timeout=timeout)
+        at_once, on_line = ahead or shard < len(self) - 1, method in FREQUENT and not ahead
+        return client.start(method, body, metadata=metadata, timeout=timeout, at_once=at_once, on_line=on_line)

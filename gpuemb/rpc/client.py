@@ -10,8 +10,10 @@ from typing import Any
 import grpc
 
 from gpuemb.rpc.errors import RpcError
+from gpuemb.rpc.forks import background_call, blocking_call, guard_forks
+from gpuemb.rpc.lines import Headers, Lines, Wait
 from gpuemb.rpc.security import Credentials
-from gpuemb.rpc.server import KEEPALIVE_MS, MAX_MESSAGE_BYTES
+from gpuemb.rpc.server import KEEPALIVE_MS, LINE_SUFFIX, MAX_MESSAGE_BYTES
 
 Metadata = Mapping[str, str | bytes] | None
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -56,23 +58,44 @@ class Client:
         else:
             channel = grpc.insecure_channel(target, _OPTIONS)
         self._channel = channel
-        self._stub = cache(lambda kind, method: getattr(channel, kind)(f"/{service}/{method}"))
+        guard_forks()
+        stub = self._stub = cache(lambda kind, method: getattr(channel, kind)(f"/{service}/{method}"))
+        self._lines = cache(lambda method: Lines(stub("stream_stream", method + LINE_SUFFIX), timeout))
 
     def call(
         self, method: str, body: bytes, *, timeout: float | None = None, metadata: Metadata = None, retry: bool = True
     ) -> bytes:
-        send = partial(self._stub("unary_unary", method), body, metadata=self._metadata(metadata))
-        return self._persist(send, self._deadline(timeout), retry)
+        return self._start_plainly(method, body, self._metadata(metadata), self._deadline(timeout), retry, False)()
 
     def start(
-        self, method: str, body: bytes, *, timeout: float | None = None, metadata: Metadata = None, retry: bool = True
-    ) -> Callable[[], bytes]:
-        """Sends now, and returns a function that waits for the reply: for calling several peers at once."""
-        stub, headers, deadline = self._stub("unary_unary", method), self._metadata(metadata), self._deadline(timeout)
-        first = [stub.future(body, timeout=deadline - time.monotonic(), metadata=headers)]
+        self,
+        method: str,
+        body: bytes,
+        *,
+        timeout: float | None = None,
+        metadata: Metadata = None,
+        retry: bool = True,
+        at_once: bool = True,
+        on_line: bool = False,
+    ) -> Wait:
+        """Returns a function that waits for the reply: for calling several peers at once.
+
+        Unless the request must leave `at_once`, that function may send it, which is quicker. `on_line` is for
+        `frequent` methods, when the reply is awaited soon.
+        """
+        headers = self._metadata(metadata)
+        plainly = partial(self._start_plainly, method, body, headers, self._deadline(timeout), retry, at_once)
+        return self._lines(method).start(body, headers, plainly) if on_line and timeout is None else plainly()
+
+    def _start_plainly(
+        self, method: str, body: bytes, headers: Headers, deadline: float, retry: bool, at_once: bool
+    ) -> Wait:
+        stub = self._stub("unary_unary", method)
+        left = deadline - time.monotonic()
+        first = [background_call(stub.future, body, timeout=left, metadata=headers)] if at_once else []
 
         def attempt(timeout: float) -> bytes:
-            return first.pop().result() if first else stub(body, timeout=timeout, metadata=headers)
+            return first.pop().result() if first else blocking_call(stub, body, timeout=timeout, metadata=headers)
 
         return partial(self._persist, attempt, deadline, retry)
 
@@ -98,7 +121,7 @@ class Client:
 
         def attempt(timeout: float) -> bytes:
             try:
-                return stub(watched(), timeout=timeout, metadata=headers)
+                return blocking_call(stub, watched(), timeout=timeout, metadata=headers)
             finally:
                 if faults:
                     raise faults[0] from None
@@ -112,7 +135,7 @@ class Client:
         stub, headers = self._stub("unary_stream", method), self._metadata(metadata)
 
         def attempt(timeout: float) -> tuple[Any, bytes | None]:
-            replies = stub(body, timeout=timeout, metadata=headers)
+            replies = background_call(stub, body, timeout=timeout, metadata=headers)
             return replies, next(replies, None)
 
         replies, first = self._persist(attempt, self._deadline(timeout), retry)
@@ -131,7 +154,7 @@ class Client:
     def _deadline(self, timeout: float | None) -> float:
         return time.monotonic() + (self.timeout if timeout is None else timeout)
 
-    def _metadata(self, extra: Metadata) -> tuple[tuple[str, str | bytes], ...]:
+    def _metadata(self, extra: Metadata) -> Headers:
         return (*self._headers.items(), *(extra or {}).items())
 
     def _persist(self, attempt: Callable[..., Any], deadline: float, retry: bool) -> Any:

@@ -15,6 +15,7 @@ from gpuemb.rpc.security import Listener, Role
 
 MAX_MESSAGE_BYTES = 1 << 30
 KEEPALIVE_MS = 10_000
+LINE_SUFFIX = "Line"
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,14 @@ class Method:
     """`handle(body, context)` returns bytes, or yields them for a streamed reply.
 
     With `upload`, `body` is an iterator of bytes. On an asyncio server, `handle` may be a coroutine function.
+    A `frequent` method is unary and safe to repeat, and `GrpcServer` also offers it on lines (see lines.py).
     What it raises reaches the caller as `as_rpc_error` says.
     """
 
     handle: Callable[[Any, Any], Any]
     role: Role
     upload: bool = False
+    frequent: bool = False
 
 
 # {"package.Service": {"Name": Method}}
@@ -35,7 +38,10 @@ Services = Mapping[str, Mapping[str, Method]]
 
 
 class GrpcServer:
-    """Serves on a pool of threads from the moment it is made. Port 0 picks a free one."""
+    """Serves on a pool of threads from the moment it is made. Port 0 picks a free one.
+
+    Up to `lines` lines have threads of their own, beside the `threads` for calls.
+    """
 
     def __init__(
         self,
@@ -44,11 +50,14 @@ class GrpcServer:
         services: Services,
         *,
         threads: int = 16,
+        lines: int = 16,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
-        self._pool = WarmPool(threads, "gpuemb-rpc")
+        self._pool = WarmPool(threads + lines, "gpuemb-rpc")
         self._server = grpc.server(self._pool, options=server_options(max_message_bytes))
-        self.port = bind(self._server, listener, port, _with_stream_quota(services, threads - threads // 4))
+        calls = _with_stream_quota(services, threads - threads // 4)
+        on_lines = _with_stream_quota({name: _line_methods(methods) for name, methods in services.items()}, lines)
+        self.port = bind(self._server, listener, port, {name: {**calls[name], **on_lines[name]} for name in services})
         self.address = listener.address(self.port)
         self._server.start()
 
@@ -56,6 +65,17 @@ class GrpcServer:
         """Refuses new calls, gives running ones `grace` seconds, and returns when no handler runs."""
         self._server.stop(grace).wait()
         self._pool.shutdown()
+
+
+def _line_methods(methods: Mapping[str, Method]) -> dict[str, Method]:
+    def on_line(method: Method) -> Method:
+        def answer(bodies: Iterator[bytes], context: Any) -> Iterator[bytes]:
+            for body in bodies:
+                yield method.handle(body, context)
+
+        return Method(answer, method.role, upload=True)
+
+    return {name + LINE_SUFFIX: on_line(method) for name, method in methods.items() if method.frequent}
 
 
 def _with_stream_quota(services: Services, most: int) -> Services:

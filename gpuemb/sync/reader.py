@@ -67,7 +67,7 @@ class ServingShards:
 
         def start(tier: Tier, shard: int) -> Callable[[], bytes]:
             body: Any = requests[shard].body
-            return tier.clients[shard].start("Read", body, metadata=tier.metadata(shard), retry=False)
+            return tier.clients[shard].start("Read", body, metadata=tier.metadata(shard), retry=False, on_line=True)
 
         def finish(shard: int, tier: Tier) -> Message:
             return unpack((started.pop((shard, tier), None) or start(tier, shard))())
