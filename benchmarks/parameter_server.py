@@ -1,9 +1,9 @@
 """The parameter server against Redis, and against a local step plus a bare exchange of the same bytes.
 
-python -m benchmarks.parameter_server [--rows 1000000] [--shards 1] [--record] [pull] [step]
+python -m benchmarks.parameter_server [--rows 1000000] [--shards 1] [--record] [pull] [step] [small]
 
 Every server is a process of its own on loopback. `pull` needs `redis-server` on the path.
-At full size, `step` takes about 5 GB of memory and 2 GB of scratch disk.
+`step` is the `multihot` workload. At full size, it takes about 5 GB of memory and 2 GB of scratch disk.
 """
 
 import argparse
@@ -97,8 +97,7 @@ def run_pull(rows: int, shard_count: int, rounds: int) -> dict[str, Any]:
             torch.testing.assert_close(call(0), first_rows(numbers[0], DIM), rtol=0, atol=0)
         exchange = bare_exchange(bare, traffic_of(lambda: module.table.read(batches[0]), tier.clients))
         times = compare({**calls, "exchange": exchange}, 5 * BATCHES, CPU, rounds)
-    redis_ms = times["redis"]["ms"]
-    return {**times, "speedup": redis_ms / times["gpuemb"]["ms"], "grpc_ceiling": redis_ms / times["exchange"]["ms"]}
+    return {**times, "speedup": times["redis"]["ms"] / times["gpuemb"]["ms"]}
 
 
 def keys_of(ids: torch.Tensor) -> list[bytes]:
@@ -147,17 +146,17 @@ def bare_exchange(addresses: Sequence[str], traffic: list[list[tuple[int, int]]]
     return exchange
 
 
-def run_step(rows: int, shard_count: int, rounds: int) -> dict[str, Any]:
-    workload = workloads(CPU)["multihot"]
-    workload = dataclasses.replace(workload, sizes=(rows,) * len(workload.sizes))
+def run_step(name: str, rows: int, shard_count: int, rounds: int) -> dict[str, Any]:
+    workload = workloads(CPU)[name]
+    workload = dataclasses.replace(workload, sizes=tuple(min(size, rows) for size in workload.sizes))
+    dim = workload.dims[0]
     batches, gradient = make_batches(workload, BATCHES), random_gradient(workload, CPU)
     with shards(shard_count) as addresses, bare_servers(shard_count) as bare:
         local, remote = (Gpuemb(workload, batches, gradient, full=full) for full in (True, False))
         tier = gpuemb.ps.attach(remote.module, addresses).tier
-        for part in torch.arange(rows).split(50_000):
-            ids, values = raw_ids(part), first_rows(part, DIM)
-            for table in remote.module.tables.values():
-                table.write(ids, values)
+        for table, size in zip(remote.module.tables.values(), workload.sizes, strict=True):
+            for part in torch.arange(size).split(50_000):
+                table.write(raw_ids(part), first_rows(part, dim))
         traffic = traffic_of(lambda: remote.step(0), tier.clients)
         local.step(0)
         torch.testing.assert_close(remote.forward(1), local.forward(1), rtol=1e-3, atol=1e-3)
@@ -178,15 +177,15 @@ def run_step(rows: int, shard_count: int, rounds: int) -> dict[str, Any]:
         **times,
         "ratio": times["gpuemb"]["ms"] / (times["in_process"]["ms"] + times["exchange"]["ms"]),
         "bytes_a_step": int(np.sum(traffic)),
-        "rows_a_step": sum(reply for _, reply in traffic[0]) // (4 * DIM + 1),
-        "snapshot_bytes_per_s": sum(workload.sizes) * (4 * DIM + 12) / snapshot_seconds,
+        "rows_a_step": sum(reply for _, reply in traffic[0]) // (4 * dim + 1),
+        "snapshot_bytes_per_s": sum(workload.sizes) * (4 * dim + 12) / snapshot_seconds,
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="pull|step")
-    parser.add_argument("--rows", type=int, default=10**6, help="in each table")
+    parser.add_argument("cases", nargs="*", metavar="pull|step|small")
+    parser.add_argument("--rows", type=int, default=10**6, help="in each table, at most")
     parser.add_argument("--shards", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--record", action="store_true", help="write the figures to benchmarks/results/")
@@ -197,7 +196,8 @@ def main() -> None:
         return serve_bytes()
     cases = {
         "pull": lambda: run_pull(options.rows, options.shards, options.rounds),
-        "step": lambda: run_step(options.rows, options.shards, options.rounds),
+        "step": lambda: run_step("multihot", options.rows, options.shards, options.rounds),
+        "small": lambda: run_step("small", options.rows, options.shards, options.rounds),
     }
     results: dict[str, Any] = {"rows": options.rows, "shards": options.shards}
     for name in options.cases or cases:
