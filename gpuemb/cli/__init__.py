@@ -1,6 +1,5 @@
 """The `gpuemb` command. Each command is a module here, and imports torch only once it runs."""
 
-import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from collections.abc import Callable
 import typer
 
 from gpuemb import __version__
-from gpuemb.cli.allocator import collect_garbage_rarely, keep_freed_memory
+from gpuemb.cli.allocator import collect_garbage_rarely, exit_without_collecting, keep_freed_memory
 from gpuemb.cli.demo import demo
 from gpuemb.cli.doctor import doctor
 from gpuemb.cli.inspect import inspect
@@ -44,4 +43,4 @@ def main() -> None:
     try:
         app(prog_name="gpuemb")
     finally:
-        gc.freeze()  # or Python would search all of torch's objects on its way out
+        exit_without_collecting()

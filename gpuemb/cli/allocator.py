@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 
@@ -18,6 +19,14 @@ def keep_freed_memory() -> None:
 def collect_garbage_rarely() -> None:
     """Importing torch makes a million objects that live for good. The collector would search them again and again."""
     gc.set_threshold(50_000)
+
+
+def exit_without_collecting() -> None:
+    """Python would search all of torch's objects on its way out. It must with Triton, which reports leaks otherwise."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
 
 
 def keep_message_memory() -> None:

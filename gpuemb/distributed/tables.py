@@ -63,6 +63,8 @@ class SpreadTable(Table):
         worker, header = self.worker, self.worker.header(wants=["rows" if with_rows else "found"])
         requests = [worker.table_message(self.index, header, path, {"ids": ids}) for path in routes]
         return [
-            reply.matrices([path.length], [self.dim])[0] if with_rows else reply.tensors["found"]
+            reply.matrices([path.length], [self.dim])[0]
+            if with_rows
+            else reply.tensor("found", torch.uint8, path.length)
             for path, reply in zip(routes, worker.start_pull(requests)(), strict=True)
         ]

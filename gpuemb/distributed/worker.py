@@ -2,9 +2,11 @@
 
 import atexit
 import os
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -30,7 +32,8 @@ Replies = Callable[[], list[Message]]
 def _let_collectives_finish() -> None:
     """Gloo's threads need the GIL to drop a collective's tensors, and abort the process if Python is exiting."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
-        time.sleep(0.25)
+        with suppress(SystemExit):  # from torchrun's SIGTERM
+            time.sleep(0.25)
 
 
 class Worker(ABC):
@@ -87,8 +90,11 @@ class Worker(ABC):
     def set_time(self, unix_seconds: float) -> None:
         self.event_time = max(unix_seconds, self.event_time or 0)
 
-    @torch._disable_dynamo  # torch.compiler.disable would import the compiler into every shard
-    def lookup(
+    def lookup(self, *arguments: Any) -> Sequence[torch.Tensor]:
+        """Never compiled. Telling the compiler so imports it, which takes seconds, so that waits until it is loaded."""
+        return self._lookup_uncompiled(*arguments) if "torch._dynamo" in sys.modules else self._lookup(*arguments)
+
+    def _lookup(
         self, ids: torch.Tensor, cuts: torch.Tensor | None, weights: torch.Tensor | None, request: operators.Request
     ) -> Sequence[torch.Tensor]:
         module, cache = self.module, self.cache
@@ -101,6 +107,8 @@ class Worker(ABC):
         request = request._replace(handle=cache.handle, key_lengths=key_lengths)
         with pulled.in_place():
             return operators.lookup(pulled, module.proxy, ids, cuts, weights, module._max_dim, request)
+
+    _lookup_uncompiled = torch._disable_dynamo(_lookup)
 
     def _check_wrapper(self) -> None:
         wrapper = DistributedDataParallel._active_ddp_module

@@ -1,14 +1,17 @@
 """Raw-bytes gRPC calls, each with a deadline."""
 
+import logging
 import random
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import grpc
 
+from gpuemb.rpc.aside import run_aside, start_aside
 from gpuemb.rpc.errors import RpcError
 from gpuemb.rpc.forks import background_call, blocking_call, guard_forks
 from gpuemb.rpc.lines import Headers, Lines, Wait
@@ -16,7 +19,9 @@ from gpuemb.rpc.security import Credentials
 from gpuemb.rpc.server import KEEPALIVE_MS, LINE_SUFFIX, MAX_MESSAGE_BYTES
 
 Metadata = Mapping[str, str | bytes] | None
+_log = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_QUIET_SECONDS = 5.0  # of retrying
 # A server that is shutting down cancels the calls that it has not started.
 _TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _OPTIONS = [
@@ -52,8 +57,9 @@ class Client:
         self.address, self.timeout = address, timeout
         self._headers = {"authorization": f"Bearer {credentials.token}"} if credentials.token else {}
         target = f"dns:///{address}"  # or a host named `unix` would be taken for a scheme
-        if credentials.uses_tls(match[1]):
-            roots = grpc.ssl_channel_credentials(credentials.ca.read_bytes() if credentials.ca else None)
+        self._service, self._uses_tls = service, credentials.uses_tls(match[1])
+        if self._uses_tls:
+            roots = grpc.ssl_channel_credentials(Path(credentials.ca).read_bytes() if credentials.ca else None)
             channel = grpc.secure_channel(target, roots, _OPTIONS)
         else:
             channel = grpc.insecure_channel(target, _OPTIONS)
@@ -65,7 +71,7 @@ class Client:
     def call(
         self, method: str, body: bytes, *, timeout: float | None = None, metadata: Metadata = None, retry: bool = True
     ) -> bytes:
-        return self._start_plainly(method, body, self._metadata(metadata), self._deadline(timeout), retry, False)()
+        return self._start_plainly(method, body, self._metadata(metadata), retry, False, self._deadline(timeout))()
 
     def start(
         self,
@@ -83,21 +89,22 @@ class Client:
         Unless the request must leave `at_once`, that function may send it, which is quicker. `on_line` is for
         `frequent` methods, when the reply is awaited soon.
         """
-        headers = self._metadata(metadata)
-        plainly = partial(self._start_plainly, method, body, headers, self._deadline(timeout), retry, at_once)
-        return self._lines(method).start(body, headers, plainly) if on_line and timeout is None else plainly()
+        headers, deadline = self._metadata(metadata), self._deadline(timeout)
+        plainly = partial(self._start_plainly, method, body, headers, retry, at_once)
+        if on_line and timeout is None:
+            return self._lines(method).start(body, headers, deadline, plainly)
+        return plainly(deadline)
 
     def _start_plainly(
-        self, method: str, body: bytes, headers: Headers, deadline: float, retry: bool, at_once: bool
+        self, method: str, body: bytes, headers: Headers, retry: bool, at_once: bool, deadline: float
     ) -> Wait:
         stub = self._stub("unary_unary", method)
-        left = deadline - time.monotonic()
-        first = [background_call(stub.future, body, timeout=left, metadata=headers)] if at_once else []
 
-        def attempt(timeout: float) -> bytes:
-            return first.pop().result() if first else blocking_call(stub, body, timeout=timeout, metadata=headers)
+        def send() -> bytes:
+            return blocking_call(lambda: stub(body, timeout=deadline - time.monotonic(), metadata=headers))
 
-        return partial(self._persist, attempt, deadline, retry)
+        first = [start_aside(send)] if at_once else []
+        return partial(self._persist, lambda: first.pop()() if first else run_aside(send), deadline, retry)
 
     def upload(
         self,
@@ -109,7 +116,7 @@ class Client:
         retry: bool = True,
     ) -> bytes:
         """Streams `bodies()`, which is called anew for each attempt. What it raises is raised here."""
-        stub, headers = self._stub("stream_unary", method), self._metadata(metadata)
+        stub, headers, deadline = self._stub("stream_unary", method), self._metadata(metadata), self._deadline(timeout)
         faults: list[Exception] = []
 
         def watched() -> Iterator[bytes]:
@@ -119,30 +126,32 @@ class Client:
                 faults.append(error)
                 raise
 
-        def attempt(timeout: float) -> bytes:
+        def attempt() -> bytes:
+            call = _open(stub.future, watched(), deadline, headers)
             try:
-                return blocking_call(stub, watched(), timeout=timeout, metadata=headers)
+                return run_aside(call.result)
             finally:
+                call.cancel()
                 if faults:
                     raise faults[0] from None
 
-        return self._persist(attempt, self._deadline(timeout), retry)
+        return self._persist(attempt, deadline, retry)
 
     def download(
         self, method: str, body: bytes, *, timeout: float | None = None, metadata: Metadata = None, retry: bool = True
     ) -> Iterator[bytes]:
         """A streamed reply. It is tried again only until its first message arrives."""
-        stub, headers = self._stub("unary_stream", method), self._metadata(metadata)
+        stub, headers, deadline = self._stub("unary_stream", method), self._metadata(metadata), self._deadline(timeout)
 
-        def attempt(timeout: float) -> tuple[Any, bytes | None]:
-            replies = background_call(stub, body, timeout=timeout, metadata=headers)
-            return replies, next(replies, None)
+        def attempt() -> tuple[Any, bytes | None]:
+            replies = _open(stub, body, deadline, headers)
+            return replies, run_aside(partial(next, replies, None))
 
-        replies, first = self._persist(attempt, self._deadline(timeout), retry)
+        replies, reply = self._persist(attempt, deadline, retry)
         try:
-            if first is not None:
-                yield first
-                yield from replies
+            while reply is not None:
+                yield reply
+                reply = run_aside(partial(next, replies, None))
         except grpc.RpcError as error:
             raise self._named(error) from None
         finally:
@@ -157,18 +166,34 @@ class Client:
     def _metadata(self, extra: Metadata) -> Headers:
         return (*self._headers.items(), *(extra or {}).items())
 
-    def _persist(self, attempt: Callable[..., Any], deadline: float, retry: bool) -> Any:
-        longest = _FIRST_PAUSE
+    def _persist(self, attempt: Callable[[], Any], deadline: float, retry: bool) -> Any:
+        longest, quiet_until = _FIRST_PAUSE, time.monotonic() + _QUIET_SECONDS
         while True:
             try:
-                return attempt(timeout=deadline - time.monotonic())
+                return attempt()
             except grpc.RpcError as error:
                 failure = self._named(error)
             pause = random.Random().uniform(longest / 2, longest)  # the global generator is the user's
             if not retry or failure.code not in _TRANSIENT or time.monotonic() + 2 * pause >= deadline:
                 raise failure
+            if (now := time.monotonic()) > quiet_until:
+                _log.warning("still trying, for up to %.0f s more: %s", deadline - now, failure)
+                quiet_until = deadline
             time.sleep(pause)
             longest = min(2 * longest, _LONGEST_PAUSE)
 
     def _named(self, error: Any) -> RpcError:
-        return RpcError(error.code(), f"{self.address}: {error.details()}")
+        code, cause = error.code(), error.details()
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            cause = f"no answer within the timeout ({cause})"
+        elif code == grpc.StatusCode.UNIMPLEMENTED:
+            cause = f"this is no {self._service}, or an older one ({cause})"
+        elif code == grpc.StatusCode.UNAVAILABLE and cause.startswith("failed to connect"):
+            mismatch = "does not use TLS with a trusted certificate" if self._uses_tls else "needs TLS (GPUEMB_TLS_CA)"
+            cause = f"the server is down, or {mismatch}: {cause}"
+        return RpcError(code, f"{self.address}: {cause}")
+
+
+def _open(stub: Any, request: Any, deadline: float, headers: Headers) -> Any:
+    start = partial(stub, request, timeout=deadline - time.monotonic(), metadata=headers)
+    return run_aside(partial(background_call, start))

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 MOST_WAIT = 5.0  # a stalled peer must not stop the process from forking
@@ -24,24 +24,31 @@ def guard_forks() -> None:
     os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_in_child)
 
 
-def blocking_call(stub: Callable[..., bytes], *arguments: Any, **options: Any) -> bytes:
+def blocking_call(call: Callable[[], bytes]) -> bytes:
     token = object()
+    with _gate:
+        _running.add(token)
     try:
-        with _gate:
-            _running.add(token)
-        return stub(*arguments, **options)
+        return call()
     finally:
         _running.discard(token)
 
 
-def background_call(stub: Callable[..., Any], *arguments: Any, is_expendable: bool = False, **options: Any) -> Any:
-    """Returns gRPC's call. A fork waits for it to end, and first cancels it if it `is_expendable`."""
+def background_call(start: Callable[[], Any], on_end: Callable[[], None] | None = None) -> Any:
+    """Returns gRPC's call, which a fork waits for. One with an `on_end` is expendable, and a fork cancels it first."""
+    token = object()
+
+    def end() -> None:
+        if on_end is not None:
+            on_end()
+        _running.discard(token)
+
     with _gate:
-        call, token = stub(*arguments, **options), object()
+        call = start()
         _running.add(token)
-        if not call.add_callback(partial(_running.discard, token)):
-            _running.discard(token)
-        if is_expendable:
+        if not call.add_callback(end):
+            end()
+        if on_end is not None:
             _expendable.add(call)
         return call
 

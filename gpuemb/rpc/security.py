@@ -101,7 +101,7 @@ class Credentials:
     """A client's side. It uses TLS if given a `ca`, and off loopback unless `insecure` (with the system's roots)."""
 
     token: str | None = field(default=None, repr=False)
-    ca: Path | None = None
+    ca: Path | str | None = None
     insecure: bool = False
 
     @classmethod

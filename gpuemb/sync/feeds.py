@@ -119,7 +119,8 @@ class TierFeed:
                 update = spool.receive(download_once(tier, shard, method, request))
             except RpcError as error:
                 if error.code == StatusCode.FAILED_PRECONDITION:
-                    self._described.as_of(began)  # takes on a whole new tier, or says what is wrong with the list
+                    with suppress(RpcError):  # a shard that is gone for good must not hide this one's refusal
+                        self._described.as_of(began)  # takes on a whole new tier, or says what is wrong with the list
                 raise
             weakref.finalize(update, stack.pop_all().close)  # any number of targets may be sent it
         return update

@@ -191,7 +191,7 @@ class _Run:
             saved = published_extras(self._tier, options.device)
         elif options.out:
             saved = newest_extras(options.out)
-        if options.resume and saved is None:
+        if options.resume and saved is None and not rank():
             _log.warning("there is no snapshot to resume from, so training starts from the beginning")
         return saved if options.resume or (saved and saved.get("follows")) else None
 

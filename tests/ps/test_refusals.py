@@ -93,10 +93,12 @@ def test_tls_tokens_and_roles(start_shards, tmp_path):
     for token, cause in [(None, "needs the header"), ("other", "token is wrong")]:
         with pytest.raises(RpcError, match=cause):
             trained_on(shards, credentials=Credentials(token, certificate))
-    with pytest.raises(RpcError, match="failed to connect"):
+    with pytest.raises(RpcError, match="needs TLS"):
         trained_on(shards, credentials=Credentials("writer"), timeout=0.2)
+    with pytest.raises(RpcError, match="does not use TLS"):
+        trained_on(addresses(start_shards(1)), credentials=Credentials("writer", certificate), timeout=0.2)
     reader = gpuemb.Embedding(4)
-    attached = attach(reader, shards, credentials=Credentials("reader", certificate))
+    attached = attach(reader, shards, credentials=Credentials("reader", str(certificate)))
     assert torch.equal(reader(IDS), writer(IDS))
     with Spool() as spool:
         assert spool.receive(attached.tier.versions(0, None)).manifest.kind == "base"

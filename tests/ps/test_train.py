@@ -1,6 +1,8 @@
 """`gpuemb train --ps`."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,3 +79,15 @@ def test_four_workers_come_close_to_one_on_kuairand(start_shards):
     assert four["tables"] == one["tables"]
     assert one["auc"] > 0.7
     assert abs(four["auc"] - one["auc"]) < 0.005
+
+
+def test_a_run_loads_no_compiler_and_one_that_has_triton_exits_quietly(log, start_shards):
+    def run(first):
+        last = "import atexit, sys; atexit.register(lambda: print('torch._dynamo' in sys.modules, file=sys.stderr))"
+        script = f"{first}; {last}; from gpuemb.cli import main; main()"
+        command = [sys.executable, "-c", script, "train", *map(str, log), *on(start_shards(1)), "--json"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+    # Nothing follows the line from atexit, where Triton would report leaks.
+    assert run("pass").endswith("\nFalse\n")
+    assert run("import triton").endswith("\nFalse\n")

@@ -36,16 +36,19 @@ print("trained")
 """
 
 STALLED = """
-import os, socket
+import os, socket, time
 from gpuemb.rpc import forks
 from gpuemb.rpc.client import Client
 
 forks.MOST_WAIT = 0.1
 silent = socket.create_server(("127.0.0.1", 0))
 wait = Client(f"127.0.0.1:{silent.getsockname()[1]}", "test.Service", timeout=600).start("Echo", b"")
+while not forks._running:
+    time.sleep(0.001)
+began = time.monotonic()
 if not os.fork():
     os._exit(0)
-print("forked", len(forks._running), flush=True)
+print("waited", time.monotonic() - began >= 0.1, flush=True)
 os._exit(0)
 """
 
@@ -57,7 +60,10 @@ def run(script, *arguments):
 
 @pytest.mark.parametrize("fork_support", [None, "1"])
 def test_a_data_loader_forks_among_lines_prefetches_and_another_threads_calls(tmp_path, monkeypatch, fork_support):
-    """gRPC reports on stderr when a fork finds a thread inside it, which is when the child may abort."""
+    """gRPC reports on stderr when a fork finds a thread inside it, which is when the child may abort.
+
+    With gRPC's own fork support on, hooks in the wrong order would wait for each other.
+    """
     if fork_support:
         monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", fork_support)
     with running("ps", "--dir", tmp_path, "--port", 0) as (_, addresses):
@@ -66,5 +72,5 @@ def test_a_data_loader_forks_among_lines_prefetches_and_another_threads_calls(tm
     assert result.stderr.count("skipping fork() handlers") <= 2  # its own timers can cause one
 
 
-def test_a_stalled_call_does_not_prevent_a_fork():
-    assert run(STALLED).stdout == "forked 1\n"
+def test_a_stalled_call_delays_a_fork_but_does_not_prevent_it():
+    assert run(STALLED).stdout == "waited True\n"

@@ -117,6 +117,14 @@ def test_the_deadline_holds_for_a_stalled_request_but_not_for_a_reply_that_is_aw
         assert answered() == b"answered"
 
 
+def test_a_failed_line_that_is_awaited_late_has_its_time_left():
+    with serving(lines=0) as (server, _), connect(server.address, timeout=2) as client:
+        ask(client, b"first")
+        refused = start(client, b"a")
+        time.sleep(2)  # as when another peer stalls
+        assert refused() == b"a"
+
+
 def test_an_idle_line_ends_so_that_the_server_can_close():
     with serving() as (server, echo), connect(server.address) as client:
         while echo.distinct_calls() == len(echo.calls):

@@ -64,12 +64,14 @@ def test_errors_carry_their_cause_however_long():
             client.call("Refuse", "é".encode() * 40_000)
         assert caught.value.code == StatusCode.INVALID_ARGUMENT
         assert code_of(client.call, "Echo", bytes(100_001)) == StatusCode.RESOURCE_EXHAUSTED
-        assert code_of(client.call, "Absent", b"") == StatusCode.UNIMPLEMENTED
+        with pytest.raises(RpcError, match=r"no test\.Service, or an older one"):
+            client.call("Absent", b"")
         with pytest.raises(ZeroDivisionError):
             client.upload("Join", lambda: (bytes(1 // size) for size in (1, 0)))
 
 
-def test_unavailable_is_retried_until_the_deadline():
+def test_unavailable_is_retried_until_the_deadline(monkeypatch, caplog):
+    monkeypatch.setattr("gpuemb.rpc.client._QUIET_SECONDS", 0)
     attempts = []
 
     def third_time(body, context):
@@ -80,6 +82,7 @@ def test_unavailable_is_retried_until_the_deadline():
 
     with serve(methods={"Try": Method(third_time, Role.READ)}) as server, connect(server) as client:
         assert client.call("Try", b"call") == client.start("Try", b"start")() == b"done"
+        assert caplog.text.count("still trying") == caplog.text.count(f"{server.address}: starting") == 2
         assert code_of(client.call, "Try", b"once", retry=False) == StatusCode.UNAVAILABLE
         assert attempts.count(b"once") == 1
         assert code_of(client.call, "Try", b"never", timeout=0.1) in (

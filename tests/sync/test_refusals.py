@@ -1,4 +1,5 @@
 import random
+import time
 from contextlib import closing
 
 import pytest
@@ -123,3 +124,23 @@ def test_a_mangled_push_is_refused_and_changes_nothing(tmp_path):
             assert not server.replica.endpoints
         client.upload("Push", whole.copy)
         converges(server, model)
+
+
+def test_after_resharding_to_fewer_shards_the_feed_says_that_its_list_is_wrong(start_shards):
+    old = start_shards(2)
+    with attached(click_model(), old), closing(TierFeed(addresses(old))) as feed:
+        feed.check()
+        for shard in old:
+            shard.stop()
+        [new] = start_shards(1)
+        new.stop()
+        new.port = old[0].port
+        new.start()
+        with attached(click_model(), [new]):
+
+            def is_refused():
+                with pytest.raises(RpcError) as caught:
+                    feed.dense(time.monotonic())
+                return "wrong shard list" in str(caught.value)
+
+            wait_until(is_refused)
