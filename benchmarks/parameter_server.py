@@ -132,16 +132,16 @@ def traffic_of(step: Callable[[], object], clients: Sequence[Client]) -> list[li
 
 
 def bare_exchange(addresses: Sequence[str], traffic: list[list[tuple[int, int]]]) -> Callable[[int], None]:
-    """Moves the same bytes, from and to ready-made buffers."""
-    clients = [Client(address, "bare") for address in addresses]
+    """Moves the same bytes, from and to ready-made buffers, by gRPC's own stubs on channels with gpuemb's options."""
+    stubs = [Client(address, "bare")._stub("unary_unary", "Call") for address in addresses]
     bodies = [[reply.to_bytes(8, "little").ljust(sent, b"\1") for sent, reply in call] for call in traffic]
 
     def exchange(_: int) -> None:
         for call in bodies:
-            others = [client.start("Call", body) for client, body in zip(clients[1:], call[1:], strict=True)]
-            clients[0].call("Call", call[0])
+            others = [stub.future(body) for stub, body in zip(stubs[1:], call[1:], strict=True)]
+            stubs[0](call[0])
             for reply in others:
-                reply()
+                reply.result()
 
     return exchange
 
