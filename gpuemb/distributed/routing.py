@@ -36,10 +36,9 @@ class Route(NamedTuple):
             target.copy_(source[self.positions])
 
     def scatter(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        """The reverse of `gather`, for contiguous tensors."""
-        if self.positions is None:
-            target.copy_(source)
-        elif target.is_cpu and source.is_cpu:
+        """The reverse of `gather`, for contiguous tensors and one of several owners."""
+        assert self.positions is not None
+        if target.is_cpu and source.is_cpu:
             # NumPy moves whole rows. torch moves each value, on threads that then spin while shards need the cores.
             row = np.dtype((np.void, target.stride(0) * target.itemsize))
             np.frombuffer(target.numpy(), row).put(self.positions.numpy(), np.frombuffer(source.numpy(), row))

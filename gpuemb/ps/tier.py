@@ -207,7 +207,7 @@ class Tier:
         *,
         ahead: bool = False,
     ) -> Callable[[], bytes]:
-        """Unless it is wanted `ahead`, the last shard's call is made by the thread that waits, which is quicker."""
+        """Unless it is wanted `ahead`, a pull may go on a line, and the last shard's call may wait to be awaited."""
         client, metadata = self.clients[shard], self.metadata(shard)
         if number is not None:
             metadata[CHANGE_HEADER] = f"{self._sender} {number}"

@@ -1,6 +1,6 @@
 """Lines: streams that stay open briefly, and carry one request and its reply after another.
 
-A new gRPC call costs more than twice as much as a request on a line. A line is only ever a short cut: whatever goes
+A request on a line skips the setting up of a new gRPC call. A line is only ever a short cut: whatever goes
 wrong on it, the request is sent again as a plain call, which retries and names the cause.
 """
 
@@ -87,6 +87,6 @@ class Lines:
         return plainly(deadline + now - (line.ended or now))()
 
     def _noted(self, reply: bytes) -> bytes:
-        # Opening a line costs about what two requests on it save.
+        # Opening a line only pays if several requests will use it.
         self._wanted_until = time.monotonic() + self._life / 5
         return reply
